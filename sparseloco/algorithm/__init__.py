@@ -1,0 +1,1 @@
+"""SparseLoCo's outer step over named tensors. Needs only torch, numpy and numba."""

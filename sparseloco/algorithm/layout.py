@@ -1,0 +1,130 @@
+"""How named tensors are cut into tiles, blocks and segments: a pure function of names and shapes."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparseloco.errors import InputError
+
+TILE_SIDE = 64
+BLOCK_ELEMENTS = 1 << 22
+SEGMENT_ELEMENTS = 1 << 27
+MAX_BLOCK_ELEMENTS = 1 << 27  # keeps a segment under 64 MiB even when every element is sent
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """The tiles of a row-major matrix.
+
+    An element's *offset* is its place in memory. Its *position* counts through the tiles one after
+    another, and row by row within each; positions are what payloads carry.
+    """
+
+    rows: int
+    cols: int
+    tile_rows: int
+    tile_cols: int
+
+    @cached_property
+    def tiles(self) -> NDArray[np.int64]:
+        """For each tile: the offset of its corner, its height and its width."""
+        top, left = np.meshgrid(
+            np.arange(0, self.rows, self.tile_rows), np.arange(0, self.cols, self.tile_cols), indexing="ij"
+        )
+        heights, widths = np.minimum(self.tile_rows, self.rows - top), np.minimum(self.tile_cols, self.cols - left)
+        return np.stack([top * self.cols + left, heights, widths], axis=-1).reshape(-1, 3).astype(np.int64)
+
+    @cached_property
+    def starts(self) -> NDArray[np.int32]:
+        """Each tile's first position, then the number of elements."""
+        return np.concatenate([[0], np.cumsum(self.tiles[:, 1] * self.tiles[:, 2])]).astype(np.int32)
+
+    def quotas(self, top_k: int) -> NDArray[np.int64]:
+        """How many entries each tile may send: `top_k` in proportion to its size, rounded up."""
+        return -(-top_k * np.diff(self.starts).astype(np.int64) // (self.tile_rows * self.tile_cols))
+
+
+_shared_tiling = lru_cache(maxsize=1024)(Tiling)  # a model repeats a few shapes many times
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole tile rows of one tensor: the elements from `start` on, in row-major order."""
+
+    name: str
+    start: int
+    tiling: Tiling
+
+    @property
+    def size(self) -> int:
+        return self.tiling.rows * self.tiling.cols
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.start}"
+
+
+class Layout:
+    """A model's blocks in order of tensor name, and the runs of them that make up segments."""
+
+    def __init__(
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        *,
+        tile_side: int = TILE_SIDE,
+        block_elements: int = BLOCK_ELEMENTS,
+        segment_elements: int = SEGMENT_ELEMENTS,
+    ) -> None:
+        self.shapes = {name: tuple(shapes[name]) for name in sorted(shapes)}
+        self.tile_elements = tile_side * tile_side
+        self.blocks = tuple(
+            block for name, shape in self.shapes.items() for block in _cut(name, shape, tile_side, block_elements)
+        )
+        if not self.blocks:
+            raise InputError("there are no weights to train")
+        self.segments = group_blocks(self.blocks, segment_elements)
+        self.size = sum(block.size for block in self.blocks)
+        described = [tile_side, block_elements, segment_elements, list(self.shapes.items())]
+        self.digest = hashlib.sha256(json.dumps(described, separators=(",", ":")).encode()).digest()[:8]
+
+
+def group_blocks(blocks: Sequence[Block], elements: int) -> tuple[tuple[Block, ...], ...]:
+    """Runs of consecutive blocks, each within `elements` unless one block alone is larger."""
+    groups: list[list[Block]] = []
+    room = 0
+    for block in blocks:
+        if block.size > room:
+            groups.append([])
+            room = elements
+        groups[-1].append(block)
+        room -= block.size
+    return tuple(tuple(group) for group in groups)
+
+
+def _cut(name: str, shape: tuple[int, ...], side: int, block_elements: int) -> Iterator[Block]:
+    size = math.prod(shape)
+    if size == 0:
+        return
+    if len(shape) < 2:
+        tile = side * side
+        run = max(1, block_elements // tile) * tile
+        for start in range(0, size, run):
+            yield Block(name, start, _shared_tiling(1, min(run, size - start), 1, tile))
+        return
+    cols = shape[-1]
+    rows = size // cols
+    if min(rows, side) * cols > MAX_BLOCK_ELEMENTS:
+        raise InputError(f"tensor {name!r} is too wide: {side} of its rows may hold {MAX_BLOCK_ELEMENTS} elements")
+    height = max(1, block_elements // (side * cols)) * side
+    for top in range(0, rows, height):
+        yield Block(name, top * cols, _shared_tiling(min(height, rows - top), cols, side, side))

@@ -1,0 +1,141 @@
+"""`OuterStep`: the whole algorithm behind two calls, for use in any trainer."""
+
+import operator
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from sparseloco.algorithm.aggregation import AVERAGES, Average, SegmentReader, Sender, measure
+from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits
+from sparseloco.algorithm.compressor import Compressor
+from sparseloco.algorithm.kernels import choose_kernels
+from sparseloco.algorithm.layout import Layout
+from sparseloco.algorithm.limits import MAX_OUTER_RATE
+from sparseloco.algorithm.quantizer import QUANTIZERS
+from sparseloco.algorithm.segment_format import split_payload
+from sparseloco.algorithm.weights import Weights
+from sparseloco.errors import InputError, PayloadError, UpdateError
+
+
+class OuterStep:
+    """One peer's outer optimizer. Peers that apply the same payloads hold the same bits.
+
+    Args:
+        shared: The float32 weights that all peers hold; `apply` updates them in place. A tensor
+            that stands under several names is sent and updated once.
+        top_k: Entries sent from each tile of 4096.
+        error_decay: What remains of the error buffer from one round to the next.
+        lr: The outer learning rate.
+        quantizer: "lloyd" fits sign times two magnitudes; "sigma" is the paper's.
+        average: Divide each coordinate by the number of its "senders", or by "all" peers.
+        clip: Scale each payload's tensors down to the median norm first.
+        backend: "numba", "torch", or "auto" for numba on the CPU and torch elsewhere.
+
+    All but `shared` and `backend` are attributes that may be changed between rounds.
+    """
+
+    def __init__(
+        self,
+        shared: Mapping[str, Tensor],
+        top_k: int = 128,
+        error_decay: float = 0.95,
+        lr: float = 1.0,
+        quantizer: str = "lloyd",
+        average: str = "senders",
+        clip: bool = False,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        self.top_k, self.error_decay, self.lr = top_k, error_decay, lr
+        self.quantizer, self.average, self.clip = quantizer, average, clip
+        self._names = set(shared)
+        self._shared = _distinct(shared)
+        self._tensors = {name: tensor.detach().contiguous() for name, tensor in self._shared.items()}
+        layout = Layout({name: tensor.shape for name, tensor in self._shared.items()})
+        kernels = choose_kernels((tensor.device for tensor in self._shared.values()), backend)
+        self._weights = Weights(self._tensors, layout, kernels)
+        self._check_settings()
+        self._compressor = Compressor(self._weights)
+        self._recent_limits: list[Norms] = []
+
+    @property
+    def error(self) -> Mapping[str, Tensor]:
+        """The error buffer itself, by tensor."""
+        return self._compressor.error
+
+    def fingerprint(self) -> str:
+        """A checksum of the shared weights' bits, for comparing with other peers."""
+        self._refresh()
+        return self._weights.fingerprint()
+
+    def compress(self, trained: Mapping[str, Tensor]) -> bytes:
+        """The payload that moves the shared weights towards `trained`. Advances the error buffer.
+
+        Raises UpdateError, with the buffer untouched, if `trained` is non-finite or does not match.
+        """
+        self._check_settings()
+        if unknown := set(trained) - self._names:
+            raise UpdateError(f"trained tensor {min(unknown)!r} is not among the shared weights")
+        self._refresh()
+        return b"".join(self._compressor.compress(trained, self.top_k, self.error_decay, self.quantizer))
+
+    def apply(self, payloads: Iterable[bytes]) -> None:
+        """Step the shared weights by the average of `payloads`, whose order does not matter.
+
+        Raises PayloadError, with nothing changed, if any of them is bad.
+        """
+        self._check_settings()
+        checked = [self._validate(number, payload) for number, payload in enumerate(payloads)]
+        limits = clip_limits([norms for _, norms in checked], self._recent_limits) if self.clip else {}
+        senders = [Sender(reader, factors=clip_factors(norms, limits)) for reader, norms in checked]
+        self._refresh()
+        Average(senders, self.lr, self.average).apply(self._weights)
+        for name, tensor in self._shared.items():
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(self._tensors[name])
+        if limits:
+            self._recent_limits = [*self._recent_limits, limits][-RECENT_ROUNDS:]
+
+    def _validate(self, number: int, payload: bytes) -> tuple[SegmentReader, Norms]:
+        if not isinstance(payload, bytes | bytearray | memoryview):
+            raise PayloadError(f"payload {number} is {type(payload).__name__}, not bytes; pass a list of payloads")
+        try:
+            reader = split_payload(self._weights.layout, memoryview(bytes(payload))).__getitem__
+            return reader, measure(self._weights, reader)
+        except PayloadError as error:
+            raise PayloadError(f"payload {number}: {error}") from None
+
+    def _refresh(self) -> None:
+        # The caller may have written to a strided tensor, or given a parameter new storage.
+        self._tensors.update({name: tensor.detach().contiguous() for name, tensor in self._shared.items()})
+        for name, tensor in self._tensors.items():
+            if tensor.dtype != torch.float32 or tuple(tensor.shape) != self._weights.layout.shapes[name]:
+                raise InputError(f"shared tensor {name!r} has changed its shape or is no longer float32")
+
+    def _check_settings(self) -> None:
+        most = self._weights.layout.tile_elements
+        if not hasattr(self.top_k, "__index__") or not 1 <= operator.index(self.top_k) <= most:
+            raise InputError(f"top_k must be a whole number from 1 to {most}, not {self.top_k!r}")
+        if not 0 <= self.error_decay <= 1:
+            raise InputError(f"error_decay must be from 0 to 1, not {self.error_decay!r}")
+        if not 0 <= self.lr <= MAX_OUTER_RATE:
+            raise InputError(f"lr must be from 0 to {MAX_OUTER_RATE:g}, not {self.lr!r}")
+        _check_choice("quantizer", self.quantizer, QUANTIZERS)
+        _check_choice("average", self.average, AVERAGES)
+
+
+def _check_choice(setting: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{setting} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _distinct(shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each tensor once, under the first of its names."""
+    first: dict[object, str] = {}
+    for name, tensor in sorted(shared.items()):
+        if tensor.dtype != torch.float32:
+            raise InputError(f"shared tensor {name!r} is {tensor.dtype}; shared weights must be float32")
+        place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
+        first.setdefault(place if tensor.numel() else name, name)
+    return {name: shared[name] for name in first.values()}

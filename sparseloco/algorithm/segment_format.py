@@ -1,0 +1,112 @@
+"""A segment is a header, a table of its blocks and their bytes; a payload is its segments end to end."""
+
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sparseloco.algorithm.block_format import SparseBlock, max_block_bytes, read_block
+from sparseloco.algorithm.kernels import Kernels
+from sparseloco.algorithm.layout import Block, Layout
+from sparseloco.errors import PayloadError
+
+MAGIC = b"SLCO"
+VERSION = 1
+
+_HEADER = struct.Struct("<4sH8sII")  # magic, version, layout digest, segment number, k
+_ENTRY = struct.Struct("<II")  # where a block ends, counted from the first block; its CRC-32
+_CHECKSUM = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A segment whose framing and checksums hold. Each block is validated when it is read."""
+
+    top_k: int
+    size: int
+    blocks: dict[Block, memoryview]
+
+    def read(self, block: Block, kernels: Kernels) -> SparseBlock:
+        return read_block(block, self.blocks[block], self.top_k, kernels)
+
+
+def max_segment_bytes(layout: Layout, index: int, top_k: int) -> int:
+    blocks = layout.segments[index]
+    return _front_size(blocks) + sum(max_block_bytes(block, top_k) for block in blocks)
+
+
+def write_segment(layout: Layout, index: int, top_k: int, blocks: Sequence[bytes]) -> bytes:
+    front = bytearray(_HEADER.pack(MAGIC, VERSION, layout.digest, index, top_k))
+    end = 0
+    for block in blocks:
+        end += len(block)
+        front += _ENTRY.pack(end, zlib.crc32(block))
+    return b"".join([front, _CHECKSUM.pack(zlib.crc32(front)), *blocks])
+
+
+def split_payload(layout: Layout, payload: memoryview) -> list[Segment]:
+    segments = []
+    for index in range(len(layout.segments)):
+        segments.append(_leading_segment(layout, index, payload))
+        payload = payload[segments[-1].size :]
+    _refuse_excess(len(payload))
+    return segments
+
+
+def open_segment(layout: Layout, index: int, data: memoryview) -> Segment:
+    segment = _leading_segment(layout, index, data)
+    _refuse_excess(len(data) - segment.size)
+    return segment
+
+
+def _leading_segment(layout: Layout, index: int, data: memoryview) -> Segment:
+    top_k = _read_header(layout, index, data)
+    base = _front_size(layout.segments[index])
+    table_end = base - _CHECKSUM.size
+    _require(data, base, index)
+    if (zlib.crc32(data[:table_end]),) != _CHECKSUM.unpack_from(data, table_end):
+        raise PayloadError(f"segment {index} was altered: its header fails its checksum")
+    blocks, start = {}, 0
+    table = _ENTRY.iter_unpack(data[_HEADER.size : table_end])
+    for block, (end, checksum) in zip(layout.segments[index], table, strict=True):
+        if end < start:
+            raise PayloadError(f"block {block.label!r} ends before it starts")
+        if end - start > max_block_bytes(block, top_k):
+            raise PayloadError(f"block {block.label!r} is oversized: {end - start} bytes at k={top_k}")
+        _require(data, base + end, index)
+        blocks[block] = data[base + start : base + end]
+        if zlib.crc32(blocks[block]) != checksum:
+            raise PayloadError(f"block {block.label!r} was altered: it fails its checksum")
+        start = end
+    return Segment(top_k, base + start, blocks)
+
+
+def _read_header(layout: Layout, index: int, data: memoryview) -> int:
+    _require(data, _HEADER.size, index)
+    magic, version, digest, number, top_k = _HEADER.unpack_from(data)
+    if magic != MAGIC:
+        raise PayloadError(f"segment {index} does not start with the sparseloco magic bytes")
+    if version != VERSION:
+        advice = "; upgrade sparseloco" if version > VERSION else ""
+        raise PayloadError(f"the payload has format version {version}, and this program reads {VERSION}{advice}")
+    if digest != layout.digest:
+        raise PayloadError("the payload was made for other tensor names or shapes")
+    if number != index:
+        raise PayloadError(f"segment {number} stands where segment {index} belongs")
+    if not 1 <= top_k <= layout.tile_elements:
+        raise PayloadError(f"segment {index} states k={top_k}, outside 1 to {layout.tile_elements}")
+    return int(top_k)
+
+
+def _front_size(blocks: Sequence[Block]) -> int:
+    return _HEADER.size + _ENTRY.size * len(blocks) + _CHECKSUM.size
+
+
+def _require(data: memoryview, size: int, index: int) -> None:
+    if len(data) < size:
+        raise PayloadError(f"segment {index} is truncated: {len(data)} bytes where at least {size} are needed")
+
+
+def _refuse_excess(excess: int) -> None:
+    if excess:
+        raise PayloadError(f"the payload is oversized: {excess} trailing bytes follow its last block")

@@ -1,0 +1,55 @@
+"""Expected failures. The type says whose trouble it is; the message is one line that a user can act on."""
+
+
+class SparseLocoError(Exception):
+    """The base of every failure that is reported without a traceback."""
+
+
+class InputError(SparseLocoError, ValueError):
+    """Something the user gave is wrong: an argument, a setting or a file."""
+
+
+class PayloadError(SparseLocoError, ValueError):
+    """A payload is malformed or does not fit the model."""
+
+
+class UpdateError(PayloadError):
+    """No payload can be made from these locally trained weights."""
+
+
+class ProtocolError(SparseLocoError):
+    """A message or stored document is malformed or wrongly signed."""
+
+
+class LedgerError(SparseLocoError):
+    """The ledger's chain is broken, or replaying it does not give the recorded weights."""
+
+
+class StoreError(SparseLocoError):
+    """The store failed. No node is to blame."""
+
+
+class StoreUnavailableError(StoreError):
+    """The store failed in a way that may pass."""
+
+
+class MissingObjectError(StoreError):
+    """No object has this key."""
+
+
+class CorruptObjectError(StoreError):
+    """An object does not have the size or digest that was signed for it."""
+
+
+class ConflictError(StoreError):
+    """This key already holds other bytes."""
+
+
+class UnreachableError(SparseLocoError):
+    """The coordinator does not answer."""
+
+
+def printable(text: str, limit: int = 400) -> str:
+    """`text` as one bounded line with no control characters, safe for a log or a terminal."""
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])
+    return line if len(line) <= limit else line[: limit - 3] + "..."
