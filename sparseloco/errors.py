@@ -49,6 +49,14 @@ class UnreachableError(SparseLocoError):
     """The coordinator does not answer."""
 
 
+class RefusedError(SparseLocoError):
+    """The coordinator turned a request down. `code` is one of the protocol's refusal codes."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
 def printable(text: str, limit: int = 400) -> str:
     """`text` as one bounded line with no control characters, safe for a log or a terminal."""
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[: limit + 1])

@@ -1,0 +1,3 @@
+from sparseloco.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""The demo's child processes, none of which outlives it."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn, Self
+
+from sparseloco.cli.main import LIFELINE
+from sparseloco.errors import SparseLocoError
+
+_STOP_SECONDS = 3.0
+
+
+class Children:
+    def __init__(self, logs: Path, threads: int) -> None:
+        self._logs = logs
+        self._environment = os.environ | {LIFELINE: "1", "OMP_NUM_THREADS": str(threads)}
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        logs.mkdir()
+
+    def start(self, name: str, *arguments: object, **environment: str) -> None:
+        with (self._logs / f"{name}.log").open("wb") as log:
+            self._processes[name] = subprocess.Popen(
+                # -P, so that a file in the working directory cannot stand in for a module.
+                [sys.executable, "-P", "-m", "sparseloco", *map(str, arguments)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=self._environment | environment,
+            )
+
+    async def output(self, name: str) -> bytes:
+        """The little that a child printed, once it has ended."""
+        process = self._processes[name]
+        while process.poll() != 0:  # `watch` reports any other end
+            await asyncio.sleep(0.05)
+        assert process.stdout
+        return process.stdout.read()
+
+    async def watch(self, server: str) -> NoReturn:
+        """Raise as soon as a child fails, or the `server` ends at all."""
+        while True:
+            for name, process in self._processes.items():
+                if process.poll() is not None and (process.returncode or name == server):
+                    lines = (self._logs / f"{name}.log").read_text(errors="replace").splitlines() or ["no message"]
+                    said = lines[-1].removeprefix("sparseloco: ")
+                    raise SparseLocoError(f"{name} ended with status {process.returncode}: {said}")
+            await asyncio.sleep(0.2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        for process in self._processes.values():
+            process.terminate()
+        for process in self._processes.values():
+            with process:
+                try:
+                    process.wait(_STOP_SECONDS)
+                except subprocess.TimeoutExpired:
+                    process.kill()

@@ -1,0 +1,64 @@
+"""The entry point: logging, exit codes, and one line for every expected failure."""
+
+import io
+import logging
+import os
+import sys
+import threading
+from typing import NoReturn
+
+import typer
+
+from sparseloco.cli.commands import app
+from sparseloco.errors import SparseLocoError, printable
+from sparseloco.tasks import Stopped
+
+LIFELINE = "SPARSELOCO_LIFELINE"  # set for the demo's children, which end when their standard input does
+
+
+def main() -> NoReturn:
+    _set_up_output()
+    if os.environ.pop(LIFELINE, None):
+        threading.Thread(target=_end_with_standard_input, daemon=True).start()
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="sparseloco", standalone_mode=False))
+    except typer.TyperException as error:
+        _fail(f"{' '.join(error.format_message().split())} (see --help)", error.exit_code)
+    except SparseLocoError as error:
+        _fail(str(error), 1)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except Stopped as stop:
+        sys.exit(stop.exit_code)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record), 1000)
+
+
+def _set_up_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a node's name need not fit the terminal's encoding
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.getLogger("sparseloco").addHandler(handler)
+    logging.getLogger("sparseloco").setLevel(logging.INFO)
+    logging.getLogger("aiohttp.server").addFilter(_is_not_a_strangers_garbage)
+
+
+def _is_not_a_strangers_garbage(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and type(record.exc_info[1]).__module__ == "aiohttp.http_exceptions")
+
+
+def _end_with_standard_input() -> None:
+    while os.read(0, 1024):
+        pass
+    os._exit(1)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"sparseloco: {printable(message, 1000)}", file=sys.stderr)
+    sys.exit(code)

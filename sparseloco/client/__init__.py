@@ -1,0 +1,1 @@
+"""One participant's side of a run, over named tensors."""

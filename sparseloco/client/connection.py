@@ -1,0 +1,152 @@
+"""Signed calls to a coordinator, and the store as seen through its links."""
+
+import asyncio
+import hashlib
+import itertools
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+import aiohttp
+from yarl import URL
+
+from sparseloco.errors import ProtocolError, RefusedError, StoreUnavailableError, UnreachableError
+from sparseloco.protocol import messages
+from sparseloco.protocol.invites import Invite
+from sparseloco.protocol.messages import CONTENT_TYPE, Call, Catalog, Link, Reply, Request
+from sparseloco.protocol.signing import Identity
+from sparseloco.protocol.wire import MAX_DOCUMENT_BYTES, Blob, Model, sha256
+from sparseloco.storage.transfers import Transfers, new_session, proxy_for
+from sparseloco.tasks import retry
+
+M = TypeVar("M", bound=Model)
+
+FIRST_CONTACT_SECONDS = 15.0
+_CALL_SECONDS = 45.0  # longer than the coordinator holds a poll
+_PASSING = (UnreachableError, StoreUnavailableError)
+
+
+class Connection:
+    """Joins when needed, and again after the coordinator restarts. With no `name` it only reads."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, invite: Invite, identity: Identity, name: str | None, patience: float
+    ) -> None:
+        self.identity = identity
+        self.coordinator = invite.coordinator
+        self.patience = patience  # seconds for which a failing call or transfer is repeated
+        self.transfers = Transfers(session, invite.url)
+        self._session = session
+        self._invite = invite
+        self._name = name
+        self._run: bytes | None = None
+        self._token: bytes | None = None
+        self._counter = itertools.count()
+        self._joining = asyncio.Lock()
+
+    async def join(self) -> None:
+        await retry(self._session_token, _PASSING, self.patience)
+
+    async def call(self, call: Call, answer: type[M]) -> M:
+        return await retry(partial(self.call_once, call, answer), _PASSING, self.patience)
+
+    async def call_once(self, call: Call, answer: type[M]) -> M:
+        for _ in range(3):
+            token = await self._session_token()
+            try:
+                return answer.unpack(await self._send(call, token))
+            except RefusedError as refusal:
+                outdated = self._token != token  # another call has joined again meanwhile
+                if refusal.code != "rejoin" and not (outdated and refusal.code == "superseded"):
+                    raise
+                if not outdated:
+                    self._token = None
+        raise UnreachableError(f"the coordinator at {self._invite.url} keeps forgetting this connection")
+
+    async def catalog(self) -> Catalog:
+        return await self.call(messages.AskCatalog(), Catalog)
+
+    async def fetch(self, key: str, limit: int) -> bytes:
+        async def once() -> bytes:
+            return await self.transfers.download(await self.call_once(messages.Download(key=key), Link), key, limit)
+
+        return await retry(once, _PASSING, self.patience)
+
+    async def upload(self, attempt: bytes, index: int, blob: Blob, data: bytes) -> None:
+        md5 = await asyncio.to_thread(lambda: hashlib.md5(data, usedforsecurity=False).digest())
+
+        async def once() -> None:
+            link = await self.call_once(messages.Upload(attempt=attempt, segment=index, blob=blob, md5=md5), Link)
+            await self.transfers.upload(link, f"segment {index}", data)
+
+        await retry(once, _PASSING, self.patience)
+
+    async def _session_token(self) -> bytes:
+        async with self._joining:
+            if self._token is None:
+                hello = messages.Hello(nonce=secrets.token_bytes(16))
+                token = messages.Challenge.unpack(await self._post("hello", hello.pack())).token
+                inviter = Identity(self._invite.secret)
+                voucher = inviter.sign(messages.Voucher(sender=self.identity.public, token=token))
+                join = messages.Join(invite=inviter.public, voucher=voucher, name=self._name)
+                try:
+                    run = messages.Welcome.unpack(await self._send(join, token)).run
+                except RefusedError as refusal:
+                    if refusal.code != "rejoin":
+                        raise
+                    raise UnreachableError(f"the coordinator at {self._invite.url} restarted") from None
+                if self._run not in (None, run):
+                    raise ProtocolError(f"the coordinator at {self._invite.url} now serves another run")
+                self._run, self._token = run, token
+            return self._token
+
+    async def _send(self, call: Call, token: bytes) -> bytes:
+        sender, counter = self.identity.public, next(self._counter)
+        request = Request(sender=sender, token=token, counter=counter, route=call.route, body=call.pack())
+        return await self._post(call.route, self.identity.sign(request))
+
+    async def _post(self, route: str, sent: bytes) -> bytes:
+        envelope = await self._exchange(route, sent)
+        try:
+            reply = Reply.open(envelope, self.coordinator)
+            if reply.request != sha256(sent):
+                raise ProtocolError("it answers another request")
+        except ProtocolError as error:
+            # Before the first join this is the wrong address. Later it is damage on the way, or a stand-in.
+            kind = ProtocolError if self._run is None else UnreachableError
+            raise kind(f"what answers at {self._invite.url} is not this run's coordinator: {error}") from None
+        if reply.refusal == "unavailable":
+            raise StoreUnavailableError(reply.reason)
+        if reply.refusal:
+            raise RefusedError(reply.refusal, f"the coordinator refused: {reply.reason}")
+        return reply.body
+
+    async def _exchange(self, route: str, sent: bytes) -> bytes:
+        url = URL(f"{self._invite.url.rstrip('/')}/v1/{route}")
+        try:
+            async with (
+                asyncio.timeout(_CALL_SECONDS),
+                self._session.post(
+                    url, data=sent, headers={"Content-Type": CONTENT_TYPE}, allow_redirects=False, proxy=proxy_for(url)
+                ) as response,
+            ):
+                if response.content_type != CONTENT_TYPE:  # a proxy's error page, or some other server
+                    raise UnreachableError(f"no coordinator is at {self._invite.url}: it gave HTTP {response.status}")
+                envelope = bytearray()
+                while len(envelope) <= MAX_DOCUMENT_BYTES and (chunk := await response.content.readany()):
+                    envelope += chunk
+                return bytes(envelope)
+        except (aiohttp.ClientError, TimeoutError):
+            raise UnreachableError(f"the coordinator at {self._invite.url} does not answer") from None
+
+
+@asynccontextmanager
+async def connect(
+    invite: Invite, identity: Identity | None = None, name: str | None = None, patience: float = FIRST_CONTACT_SECONDS
+) -> AsyncIterator[Connection]:
+    async with new_session() as session:
+        connection = Connection(session, invite, identity or Identity(), name, patience)
+        await connection.join()
+        yield connection

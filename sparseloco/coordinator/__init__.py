@@ -1,0 +1,1 @@
+"""The daemon that admits nodes, runs rounds and signs the ledger."""

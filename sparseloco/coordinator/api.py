@@ -1,0 +1,89 @@
+"""The coordinator's HTTP routes: who is calling, and a signed reply."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+
+from aiohttp import web
+
+from sparseloco.coordinator import page
+from sparseloco.coordinator.calls import ROLES, Calls
+from sparseloco.coordinator.sessions import Sessions
+from sparseloco.errors import PayloadError, ProtocolError, RefusedError, StoreError, printable
+from sparseloco.protocol import messages
+from sparseloco.protocol.messages import CONTENT_TYPE, MAX_REQUEST_BYTES, Reply, Request
+from sparseloco.protocol.records import Member
+from sparseloco.protocol.signing import Identity
+from sparseloco.protocol.wire import Model, sha256
+
+log = logging.getLogger(__name__)
+
+_READ_SECONDS = 30.0
+_BY_ROUTE = {call.route: call for call in ROLES}
+_STATUS = {"invalid": 400, "rejoin": 401, "denied": 403, "superseded": 409, "closed": 409, "unavailable": 503}
+
+
+class Api:
+    def __init__(self, calls: Calls, identity: Identity) -> None:
+        self._calls = calls
+        self._identity = identity
+        self._sessions = Sessions()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get("/", self._page), web.post("/v1/{route}", self._post)]
+
+    async def _page(self, _: web.Request) -> web.Response:
+        return web.Response(text=page.render_page(self._calls.status()), content_type="text/html", headers=page.HEADERS)
+
+    async def _post(self, request: web.Request) -> web.Response:
+        try:
+            sent = await asyncio.wait_for(request.clone(client_max_size=MAX_REQUEST_BYTES).read(), _READ_SECONDS)
+        except (TimeoutError, ConnectionError):
+            raise web.HTTPRequestTimeout from None
+        reply = await _reply(sha256(sent), self._answer(request.match_info["route"], sent))
+        status = _STATUS[reply.refusal] if reply.refusal else 200
+        return web.Response(body=self._identity.sign(reply), status=status, content_type=CONTENT_TYPE)
+
+    async def _answer(self, route: str, sent: bytes) -> Model:
+        if route == "hello":
+            messages.Hello.unpack(sent)
+            return messages.Challenge(token=self._sessions.challenge(time.monotonic()))
+        request = Request.open(sent, Request.peek(sent).sender)
+        if request.route != route:
+            raise ProtocolError("the request was signed for another route")
+        if route == messages.Join.route:
+            return await self._join(request)
+        if route not in _BY_ROUTE:
+            raise ProtocolError(f"there is no route {route!r}; the coordinator may need an upgrade")
+        role = self._sessions.admit(request.sender, request.token, request.counter, time.monotonic())
+        if role not in ROLES[_BY_ROUTE[route]]:
+            raise RefusedError("denied", f"a {role} may not call {route}")
+        return await self._calls.answer(request.sender, _BY_ROUTE[route].unpack(request.body))
+
+    async def _join(self, request: Request) -> messages.Welcome:
+        join, roster = messages.Join.unpack(request.body), self._calls.roster
+        self._sessions.require_fresh(request.sender, request.token, time.monotonic())
+        operator = join.invite == self._identity.public
+        if not operator and join.invite not in roster.invites:
+            raise RefusedError("denied", "this invite is not one of the run's")
+        voucher = messages.Voucher.open(join.voucher, join.invite)
+        if (voucher.sender, voucher.token) != (request.sender, request.token):
+            raise RefusedError("denied", "the voucher was made for another join")
+        if join.name is not None:
+            await roster.add_member(Member(node=request.sender, name=join.name, invite=join.invite))
+        role = "node" if join.name is not None else "operator" if operator else "reader"
+        self._sessions.start(request.sender, request.token, request.counter, role, time.monotonic())
+        return messages.Welcome(run=self._calls.run.id)
+
+
+async def _reply(digest: bytes, answer: Awaitable[Model]) -> Reply:
+    try:
+        return Reply(request=digest, body=(await answer).pack())
+    except RefusedError as error:
+        return Reply(request=digest, refusal=error.code, reason=printable(str(error)))
+    except (ProtocolError, PayloadError) as error:
+        return Reply(request=digest, refusal="invalid", reason=printable(str(error)))
+    except StoreError as error:
+        log.warning("A request failed: %s", error)
+        return Reply(request=digest, refusal="unavailable", reason="the coordinator cannot reach the store")

@@ -1,0 +1,87 @@
+"""Putting a coordinator together from the store and its key."""
+
+import logging
+import math
+import socket
+from typing import NoReturn
+
+from sparseloco.coordinator.api import Api
+from sparseloco.coordinator.calls import Calls
+from sparseloco.coordinator.checks import Checker
+from sparseloco.coordinator.conductor import Conductor
+from sparseloco.coordinator.genesis import begin_run
+from sparseloco.coordinator.keeper import Keeper
+from sparseloco.coordinator.metrics import CoordinatorMetrics, StatusCollector
+from sparseloco.coordinator.roster import Roster
+from sparseloco.coordinator.run_folder import CONFIG, RunFolder
+from sparseloco.errors import InputError, MissingObjectError, ProtocolError
+from sparseloco.protocol.records import Opening
+from sparseloco.replica.replica import Replica, weights_over
+from sparseloco.replica.spool import Spool
+from sparseloco.serving import monitoring_routes, serve, url_of
+from sparseloco.storage import keys
+from sparseloco.storage.folder import FolderStore
+from sparseloco.storage.source import PatientStore, Run, fetch_document
+from sparseloco.storage.store import Store
+from sparseloco.tasks import compute
+from sparseloco.training.devices import choose_device, home_of_shared_weights
+from sparseloco.training.models import build_model, trainable
+from sparseloco.training.samples import Samples
+from sparseloco.training.task import Task
+
+log = logging.getLogger(__name__)
+
+# How long a failing store is waited for. The ledger waits for ever, because nothing else can happen without it.
+_REQUEST_SECONDS = 10.0
+_CHECK_SECONDS = 60.0
+
+
+async def coordinate(
+    folder: RunFolder, store: Store, write_once: bool, listener: socket.socket, device: str
+) -> NoReturn:
+    ledger, brief = PatientStore(store, math.inf), PatientStore(store, _REQUEST_SECONDS)
+    keeper = await _load_keeper(folder, ledger, device)
+    replica, metrics = keeper.replica, CoordinatorMetrics()
+    roster = await Roster.load(brief, folder.identity)
+    checker = Checker(replica, PatientStore(store, _CHECK_SECONDS), keep=not write_once)
+    conductor = Conductor(keeper, checker, ledger, folder.identity, metrics, await _unsealed_opening(replica))
+    public_url = folder.config.server.public_url or url_of(listener, from_afar=True)
+    calls = Calls(conductor, roster, brief, public_url)
+    metrics.registry.register(StatusCollector(calls.status))
+    routes = Api(calls, folder.identity).routes() + monitoring_routes(metrics.registry)
+    async with serve(routes + (store.routes() if isinstance(store, FolderStore) else []), listener):
+        folder.announce(url_of(listener))
+        record = replica.head.record
+        log.info("Serving round %d of %d at %s", record.round, record.settings.rounds.total, public_url)
+        await conductor.run()
+
+
+async def _load_keeper(folder: RunFolder, store: PatientStore, device_name: str) -> Keeper:
+    device = await compute(home_of_shared_weights, choose_device(device_name))
+    catalog = await store.catalog()
+    if catalog.head is None:
+        await begin_run(folder, store)
+    try:
+        run = await Run.open(store, folder.identity.public)
+    except ProtocolError as error:
+        raise InputError(f"{store.store.location} holds another key's run, or a damaged one: {error}") from None
+    task = Task.unpack(run.spec.task)
+    model = await compute(build_model, task, device)
+    replica = Replica(run, weights_over(trainable(model)), Spool(folder.path / "spool"))
+    await replica.load_latest()
+    settings = replica.head.record.settings
+    if settings != folder.config.settings:
+        log.warning("%s differs from the ledger, whose settings stay in force", CONFIG)
+    held_out = await Samples(task, store).held_out(settings.rounds.evaluate_samples)
+    return Keeper(replica, model, held_out, store, folder.identity, catalog)
+
+
+async def _unsealed_opening(replica: Replica) -> Opening | None:
+    run = replica.run
+    try:
+        opening = await fetch_document(run.source, keys.opening(replica.sequence + 1), Opening, run.coordinator)
+    except MissingObjectError:
+        return None
+    if opening.previous != replica.head.digest:
+        raise ProtocolError(f"{keys.opening(replica.sequence + 1)} was made for another ledger")
+    return opening

@@ -1,0 +1,88 @@
+"""What each call of the API does, once its sender is known."""
+
+import time
+
+from sparseloco.coordinator import rounds
+from sparseloco.coordinator.checks import require_size
+from sparseloco.coordinator.conductor import Conductor
+from sparseloco.coordinator.roster import Roster
+from sparseloco.coordinator.status import describe
+from sparseloco.errors import RefusedError
+from sparseloco.protocol import messages
+from sparseloco.protocol.messages import Call, Done, Link, Status
+from sparseloco.protocol.records import Commitment
+from sparseloco.protocol.wire import Model
+from sparseloco.storage import keys
+from sparseloco.storage.source import PatientStore
+
+_ANYONE = ("node", "reader", "operator")
+ROLES: dict[type[Call], tuple[str, ...]] = {
+    messages.Poll: ("node",),
+    messages.Upload: ("node",),
+    messages.Commit: ("node",),
+    messages.Withdraw: ("node",),
+    messages.Leave: ("node",),
+    messages.Download: _ANYONE,
+    messages.AskCatalog: _ANYONE,
+    messages.AskStatus: _ANYONE,
+    messages.AddInvite: ("operator",),
+}
+
+
+class Calls:
+    def __init__(self, conductor: Conductor, roster: Roster, store: PatientStore, public_url: str) -> None:
+        self.run = conductor.keeper.replica.run
+        self.roster = roster
+        self._conductor = conductor
+        self._machine = conductor.machine
+        self._keeper = conductor.keeper
+        self._store = store
+        self._public_url = public_url
+        self._attempt = b""
+        self._uploads: dict[tuple[bytes, int], messages.Upload] = {}  # in that attempt, by node and segment
+
+    async def answer(self, sender: bytes, call: Call) -> Model:
+        tell, head = self._conductor.tell, self._machine.head.record.sequence
+        match call:
+            case messages.Poll():
+                return await self._conductor.poll(sender, call)
+            case messages.Upload():
+                return await self._link_for_upload(sender, call)
+            case messages.Download(key=key):
+                if not keys.members_may_read(key, head):
+                    raise RefusedError("denied", "that key is not open to members")
+                return await self._store.call(self._store.store.read_link, key)
+            case messages.AskCatalog():
+                checkpoints, evaluations = tuple(self._keeper.checkpoints), tuple(self._keeper.evaluations)
+                return messages.Catalog(head=head, checkpoints=checkpoints, evaluations=evaluations)
+            case messages.AskStatus():
+                return self.status()
+            case messages.AddInvite(key=key):
+                await self.roster.add_invite(key)
+                return messages.Address(url=self._public_url)
+            case messages.Commit(commitment=envelope):
+                claim = Commitment.open(envelope, sender)
+                if (claim.node, claim.run, claim.previous) != (sender, self.run.id, self._machine.head.digest):
+                    raise RefusedError("closed", "the commitment is for another node, run or round")
+                tell(rounds.Committed(sender, claim.attempt, envelope))
+            case messages.Withdraw(attempt=attempt, reason=reason):
+                tell(rounds.Withdrew(sender, attempt, reason))
+            case messages.Leave():
+                tell(rounds.Left(sender))
+        return Done()
+
+    def status(self) -> Status:
+        machine, members, now = self._machine, self.roster.members.values(), time.monotonic()
+        head, evaluation = machine.head.record, self._keeper.evaluation
+        return describe(self.run.spec, head, evaluation, members, machine.phase, lambda n: machine.activity(n, now))
+
+    async def _link_for_upload(self, node: bytes, upload: messages.Upload) -> Link:
+        self._machine.require_seat(node, upload.attempt, time.monotonic())
+        head = self._machine.head.record
+        require_size(self._keeper.replica.weights.layout, upload.segment, upload.blob, head.settings.outer.top_k)
+        if self._attempt != upload.attempt:
+            self._attempt, self._uploads = upload.attempt, {}
+        if self._uploads.setdefault((node, upload.segment), upload) != upload:  # or a seat could fill the store
+            raise RefusedError("denied", f"other bytes were already announced for segment {upload.segment}")
+        key = keys.upload(head.sequence + 1, upload.attempt, node, upload.segment, upload.blob)
+        return await self._store.call(self._store.store.write_link, key, upload.blob.size, upload.md5)

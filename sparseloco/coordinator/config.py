@@ -1,0 +1,110 @@
+"""run.toml: reading it, and writing one with a comment on every setting."""
+
+import codecs
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationError
+from yarl import URL
+
+from sparseloco.errors import InputError
+from sparseloco.protocol.settings import Settings
+from sparseloco.protocol.wire import Model, Name, first_problem
+
+_MAX_BYTES = 1 << 20
+_HEADER = """\
+# A sparseloco run. The coordinator's first start fixes everything here but [server] and [store]:
+# from then on the ledger holds the settings."""
+_SECTIONS = {
+    "run": "",
+    "server": "",
+    "store": "S3 credentials come from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, never from this file.",
+    "data": "",
+    "model": "A transformers config. vocab_size defaults to the tokenizer's.",
+    "rounds": "",
+    "inner": "What each node does alone.",
+    "outer": "How the nodes' work is compressed and combined.",
+}
+
+
+def _require_url(text: str) -> str:
+    url = URL(text)
+    plain = text.isprintable() and not set(text) & set(" ?#") and text.startswith(("http://", "https://"))
+    if text and not (plain and url.host and len(text) <= 1024):
+        raise ValueError("expected a URL such as http://host:8700")
+    return text
+
+
+OptionalUrl = Annotated[str, AfterValidator(_require_url)]
+
+
+class RunSection(Model):
+    name: Name = Field("run", description="Shown to nodes and on the status page.")
+    seed: int = Field(0, ge=0, lt=1 << 63, description="For the first weights.")
+
+
+class ServerSection(Model):
+    listen: str = Field("127.0.0.1:8700", description="HOST:PORT. Use 0.0.0.0 to let other machines in.")
+    public_url: OptionalUrl = Field("", description="The address in invites, if nodes cannot use the one above.")
+
+
+class StoreSection(Model):
+    url: str = Field("store", min_length=1, description="s3://BUCKET/PREFIX, or a folder that the coordinator serves.")
+    endpoint: OptionalUrl = Field("", description="For S3 other than AWS. AWS_ENDPOINT_URL does the same.")
+    public_endpoint: OptionalUrl = Field("", description="The endpoint as nodes reach it, if that differs.")
+    region: str = Field("", description="Empty takes AWS_DEFAULT_REGION.")
+    single_coordinator: bool = Field(
+        False, description="Your promise never to start two coordinators. A store without create-if-absent needs it."
+    )
+
+
+class DataSection(Model):
+    path: str = Field("data", description="A folder from `sparseloco data prepare`.")
+    sequence_length: int = Field(2048, ge=1, le=1 << 20, description="Tokens in a sample.")
+
+
+class RunConfig(Settings):
+    run: RunSection = RunSection()
+    server: ServerSection = ServerSection()
+    store: StoreSection = StoreSection()
+    data: DataSection = DataSection()
+    model: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(rounds=self.rounds, inner=self.inner, outer=self.outer)
+
+
+def parse_config(tables: dict[str, Any], origin: object) -> RunConfig:
+    try:
+        return RunConfig.model_validate(tables)
+    except ValidationError as error:
+        raise InputError(f"{origin}: {first_problem(error)}") from None
+
+
+def read_config(path: Path) -> RunConfig:
+    with path.open("rb") as file:
+        raw = file.read(_MAX_BYTES + 1)
+    if len(raw) > _MAX_BYTES:
+        raise InputError(f"{path} is larger than {_MAX_BYTES} bytes")
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return parse_config(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), path)
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8; save it in that encoding") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def render_config(config: RunConfig) -> str:
+    lines = [_HEADER]
+    for name, comment in _SECTIONS.items():
+        section = getattr(config, name)
+        lines += ["", *([f"# {comment}"] if comment else []), f"[{name}]"]
+        for key, value in dict(section).items():
+            if isinstance(section, Model):
+                lines.append(f"# {type(section).model_fields[key].description}")
+            lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")  # JSON's scalars are TOML's
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,64 @@
+"""Beginning a run: its data and first weights go to the store, and last the record that names them."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+import torch
+
+from sparseloco.algorithm.weights import Weights
+from sparseloco.coordinator.run_folder import RunFolder
+from sparseloco.errors import InputError
+from sparseloco.protocol.records import Record, RunSpec
+from sparseloco.protocol.wire import MAX_DOCUMENT_BYTES, Blob
+from sparseloco.replica.checkpoints import write_shards
+from sparseloco.replica.replica import weights_over
+from sparseloco.storage import keys
+from sparseloco.storage.source import PatientStore
+from sparseloco.tasks import compute, gather
+from sparseloco.training.devices import CPU
+from sparseloco.training.models import build_model, describe_model, require_trainable, trainable
+from sparseloco.training.task import Dataset, Task
+
+log = logging.getLogger(__name__)
+
+_UPLOADS_AT_ONCE = 8
+
+
+async def begin_run(folder: RunFolder, store: PatientStore) -> None:
+    config = folder.config
+    data = folder.path / Path(config.data.path).expanduser()
+    dataset = Dataset.read(data)
+    dataset.require_enough()
+    length = config.data.sequence_length
+    task = Task(model=describe_model(config.model, dataset, length), sequence_length=length, dataset=dataset)
+    if len(task.pack()) > MAX_DOCUMENT_BYTES // 2:
+        raise InputError(f"{data} has {len(dataset.shards)} shards, too many for one run's record")
+    weights = await compute(_first_weights, task, config.run.seed)
+    log.info("Writing the data and the first weights to %s", store.store.location)
+    files = dataset.files().items()
+    await gather(*(_upload(store, data / name, blob) for name, blob in files), at_once=_UPLOADS_AT_ONCE)
+    shards = await write_shards(weights, store, 0)
+    record = Record(
+        kind="genesis",
+        sequence=0,
+        previous=None,
+        spec=RunSpec(name=config.run.name, tensors=weights.layout.shapes, weights=shards, task=task.pack()),
+        settings=config.settings,
+        fingerprint=await compute(weights.fingerprint),
+    )
+    await store.create(keys.record(0), folder.identity.sign(record))
+
+
+def _first_weights(task: Task, seed: int) -> Weights:
+    torch.manual_seed(seed)
+    model = build_model(task, CPU)
+    require_trainable(model)
+    return weights_over(trainable(model))
+
+
+async def _upload(store: PatientStore, path: Path, blob: Blob) -> None:
+    data = await asyncio.to_thread(path.read_bytes)
+    if await asyncio.to_thread(Blob.of, data) != blob:
+        raise InputError(f"{path} has changed since it was prepared")
+    await store.create(keys.data(blob), data)

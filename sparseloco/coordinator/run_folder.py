@@ -1,0 +1,63 @@
+"""An operator's folder: run.toml, the coordinator's key and, unless it lies elsewhere, the store."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sparseloco.coordinator.config import read_config
+from sparseloco.errors import InputError
+from sparseloco.files import try_lock, write_file
+from sparseloco.protocol.invites import Invite
+from sparseloco.storage.folder import FolderStore
+from sparseloco.storage.keyfile import read_key
+from sparseloco.storage.store import Store
+
+CONFIG = "run.toml"
+KEY = "coordinator.key"
+_ADDRESS = "address"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / CONFIG).is_file():
+            raise InputError(f"{path} is not a run folder: it has no {CONFIG}. `sparseloco init` makes one")
+        self.path = path
+        self.config = read_config(path / CONFIG)
+        self.identity = read_key(path / KEY)
+
+    def open_store(self) -> Store:
+        store = self.config.store
+        if "://" not in store.url:
+            return FolderStore(self.path / Path(store.url).expanduser())
+        from sparseloco.storage.s3 import S3Store  # boto3 is slow to load
+
+        return S3Store(store.url, endpoint=store.endpoint, public_endpoint=store.public_endpoint, region=store.region)
+
+    @contextmanager
+    def coordinating(self) -> Iterator[None]:
+        lock = try_lock(self.path, seconds=1)  # `is_coordinated` takes it for an instant
+        if lock is None:
+            raise InputError(f"a coordinator is already running in {self.path}")
+        try:
+            (self.path / _ADDRESS).unlink(missing_ok=True)
+            yield
+        finally:
+            (self.path / _ADDRESS).unlink(missing_ok=True)
+            lock.release()
+
+    def is_coordinated(self) -> bool:
+        if lock := try_lock(self.path):
+            lock.release()
+        return lock is None
+
+    def announce(self, url: str) -> None:
+        write_file(self.path / _ADDRESS, url.encode())
+
+    def operator_invite(self) -> Invite | None:
+        """How the key's owner reaches the coordinator that is serving this folder, if one is."""
+        try:
+            url = (self.path / _ADDRESS).read_text()
+        except FileNotFoundError:
+            return None
+        invite = Invite(url=url, coordinator=self.identity.public, secret=self.identity.seed)
+        return invite if self.is_coordinated() else None

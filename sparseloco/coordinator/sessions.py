@@ -1,0 +1,81 @@
+"""Telling a fresh request from a replayed one, without any sender's clock.
+
+A token is a serial number, an expiry and a MAC under this process's secret.
+Handing one out stores nothing.
+Joining with it starts a session, in which each counter value is good once.
+"""
+
+import hmac
+import secrets
+import struct
+from dataclasses import dataclass, field
+
+from sparseloco.errors import RefusedError
+
+TOKEN_SECONDS = 120.0
+MAX_SESSIONS = 20_000
+_WINDOW = 1024  # how far requests may overtake each other
+_TERMS = struct.Struct("<Qd")  # serial, expiry
+
+
+@dataclass
+class Session:
+    token: bytes
+    serial: int
+    role: str  # "node", "reader" or "operator"
+    used: float
+    counters: set[int] = field(default_factory=set)
+    highest: int = 0
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._secret = secrets.token_bytes(32)
+        self._serial = 0
+        self._sessions: dict[bytes, Session] = {}
+
+    def challenge(self, now: float) -> bytes:
+        self._serial += 1
+        terms = _TERMS.pack(self._serial, now + TOKEN_SECONDS)
+        return terms + self._mac(terms)
+
+    def require_fresh(self, sender: bytes, token: bytes, now: float) -> int:
+        """The serial number of a token that `sender` may still join with."""
+        serial, expiry = self._read(token)
+        if now > expiry or (sender in self._sessions and self._sessions[sender].serial >= serial):
+            raise RefusedError("rejoin", "the challenge is used or has expired")
+        return serial
+
+    def start(self, sender: bytes, token: bytes, counter: int, role: str, now: float) -> None:
+        serial = self.require_fresh(sender, token, now)
+        if len(self._sessions) >= MAX_SESSIONS:
+            # The token of a session this idle has expired, so its join cannot be replayed.
+            self._sessions = {key: kept for key, kept in self._sessions.items() if now - kept.used <= TOKEN_SECONDS}
+        if len(self._sessions) >= MAX_SESSIONS and sender not in self._sessions:
+            raise RefusedError("unavailable", "the coordinator has too many connections")
+        self._sessions[sender] = Session(token, serial, role, now, {counter}, counter)
+
+    def admit(self, sender: bytes, token: bytes, counter: int, now: float) -> str:
+        """The sender's role, if this request is new."""
+        serial, _ = self._read(token)
+        session = self._sessions.get(sender)
+        if session is None or session.serial < serial:
+            raise RefusedError("rejoin", "there is no such session")
+        if session.token != token:
+            raise RefusedError("superseded", "another process has joined with this node's key; give each its own --dir")
+        if counter in session.counters or counter <= session.highest - _WINDOW:
+            raise RefusedError("rejoin", "this request was already answered")
+        session.used, session.highest = now, max(session.highest, counter)
+        session.counters.add(counter)
+        if len(session.counters) > 2 * _WINDOW:
+            session.counters = {seen for seen in session.counters if seen > session.highest - _WINDOW}
+        return session.role
+
+    def _read(self, token: bytes) -> tuple[int, float]:
+        terms, mac = token[: _TERMS.size], token[_TERMS.size :]
+        if not hmac.compare_digest(mac, self._mac(terms)):
+            raise RefusedError("rejoin", "the challenge is not from this coordinator process")
+        return _TERMS.unpack(terms)
+
+    def _mac(self, terms: bytes) -> bytes:
+        return hmac.digest(self._secret, terms, "sha256")[:16]

@@ -1,0 +1,51 @@
+"""A run's status, from a live coordinator's state or from the store alone."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from sparseloco.coordinator.roster import Roster
+from sparseloco.coordinator.run_folder import RunFolder
+from sparseloco.protocol.messages import Activity, NodeStatus, Phase, Status
+from sparseloco.protocol.records import Evaluation, Member, Record, RunSpec
+from sparseloco.storage import keys
+from sparseloco.storage.source import PatientStore, Run, fetch_document
+
+
+def describe(
+    spec: RunSpec,
+    head: Record,
+    evaluation: Evaluation | None,
+    members: Iterable[Member],
+    phase: Phase | None,
+    activity: Callable[[bytes], Activity],
+) -> Status:
+    verdicts = {verdict.node: (verdict.outcome, verdict.reason) for verdict in head.verdicts}
+    nodes = []
+    for member in sorted(members, key=lambda member: (member.name, member.node)):
+        outcome, reason = verdicts.get(member.node, (None, None))
+        doing = activity(member.node)
+        nodes.append(NodeStatus(id=member.node, name=member.name, activity=doing, outcome=outcome, reason=reason))
+    return Status(
+        name=spec.name,
+        phase=phase or ("finished" if head.ends_run else "stopped"),
+        round=head.round,
+        rounds=head.settings.rounds.total,
+        fingerprint=head.fingerprint,
+        parameters=sum(math.prod(shape) for shape in spec.tensors.values()),
+        samples=head.samples,
+        loss=evaluation.loss if evaluation else None,
+        loss_round=evaluation.round if evaluation else None,
+        nodes=tuple(nodes),
+    )
+
+
+async def stored_status(folder: RunFolder, store: PatientStore) -> Status:
+    catalog = await store.catalog()
+    if catalog.head is None:
+        return Status(name=folder.config.run.name, phase="stopped", round=0, rounds=folder.config.rounds.total)
+    run = await Run.open(store, folder.identity.public)
+    evaluation = None
+    if catalog.evaluations:
+        evaluation = await fetch_document(store, keys.evaluation(catalog.evaluations[-1]), Evaluation, run.coordinator)
+    members = (await Roster.load(store, folder.identity)).members.values()
+    return describe(run.spec, (await run.record(catalog.head)).record, evaluation, members, None, lambda _: "away")

@@ -1,0 +1,65 @@
+"""Files that are whole or absent after a crash, and folders that one process owns at a time."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from shutil import rmtree
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from sparseloco.errors import InputError
+
+
+def write_file(path: Path, data: bytes, *, replace: bool = True, mode: int = 0o666) -> None:
+    """Write durably and all at once. Without `replace`, an existing file raises FileExistsError."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            draft.replace(path)
+        else:
+            os.link(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A draft folder whose contents become `path` if the block succeeds. `path` must be absent or empty."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists and is not an empty folder")
+    existed = path.exists()
+    # Inside the target, which may be a mount point or the working directory and so cannot be renamed over.
+    draft = path / f".{secrets.token_hex(8)}.draft"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for entry in sorted(draft.iterdir()):
+            entry.rename(path / entry.name)
+    finally:
+        rmtree(draft, ignore_errors=True)
+        if not existed and not any(path.iterdir()):
+            path.rmdir()
+
+
+def try_lock(folder: Path, seconds: float = 0) -> BaseFileLock | None:
+    """The folder's lock, held, or None if another process has it. It ends with the process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        lock.acquire(timeout=seconds)
+    except Timeout:
+        return None
+    return lock

@@ -1,0 +1,1 @@
+"""The daemon that trains: a client and a trainer."""

@@ -1,0 +1,66 @@
+"""Putting a node together for the run that it has joined."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from sparseloco.client.connection import Connection
+from sparseloco.client.participant import Participant
+from sparseloco.client.presence import Presence
+from sparseloco.node.metrics import NodeMetrics
+from sparseloco.node.node import Node
+from sparseloco.node.options import Hardware, Result
+from sparseloco.protocol.records import Record, Verdict
+from sparseloco.replica.replica import Replica, blank_weights
+from sparseloco.replica.spool import Spool
+from sparseloco.storage.source import Run
+from sparseloco.tasks import compute
+from sparseloco.training.devices import bf16_pays, choose_device, home_of_shared_weights
+from sparseloco.training.models import build_model
+from sparseloco.training.samples import Samples
+from sparseloco.training.task import Task
+from sparseloco.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+async def take_part(
+    connection: Connection, presence: Presence, home: Path, hardware: Hardware, metrics: NodeMetrics
+) -> Result:
+    device = choose_device(hardware.device)
+    run = await Run.open(connection, connection.coordinator)
+    task = Task.unpack(run.spec.task)
+    trainer = await compute(_build_trainer, task, device, hardware)
+    weights = await compute(lambda: blank_weights(run.spec, home_of_shared_weights(device)))
+    replica = Replica(run, weights, Spool(home / "spool"))
+    await replica.restore((await connection.catalog()).checkpoints)
+    participant = await compute(Participant, connection, presence, replica, partial(_report, metrics))
+    metrics.count(
+        "repairs", "Times that the weights were reloaded for a wrong fingerprint.", lambda: participant.repairs
+    )
+    metrics.round.set_function(lambda: participant.record.round)
+    log.info(
+        "Ready at round %d of %r, with %s parameters",
+        participant.record.round,
+        run.spec.name,
+        f"{weights.layout.size:,}",
+    )
+    await Node(participant, trainer, Samples(task, connection), metrics).run()
+    return Result(participant.record.round, await compute(weights.fingerprint))
+
+
+def _build_trainer(task: Task, device: torch.device, hardware: Hardware) -> Trainer:
+    model = build_model(task, device)
+    width = getattr(model.config, "hidden_size", 0)
+    bf16 = bf16_pays(device, width) if hardware.precision == "auto" else hardware.precision == "bf16"
+    log.info("Training on %s in %s", device, "bf16" if bf16 else "fp32")
+    return Trainer(model, bf16=bf16, micro_batch=hardware.micro_batch)
+
+
+def _report(metrics: NodeMetrics, record: Record, verdict: Verdict | None) -> None:
+    if verdict:
+        metrics.verdicts.labels(verdict.outcome).inc()
+    said = f"{verdict.outcome}, {verdict.reason}" if verdict else "this node had no seat"
+    log.info("Round %d of %d is sealed (%s): %s", record.round, record.settings.rounds.total, record.fingerprint, said)

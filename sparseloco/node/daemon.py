@@ -1,0 +1,63 @@
+"""A node's life: join, stay in touch, train until the run ends, leave."""
+
+import asyncio
+import importlib
+import logging
+import math
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from sparseloco.client.connection import Connection, connect
+from sparseloco.client.presence import Presence
+from sparseloco.errors import SparseLocoError
+from sparseloco.node.home import claim_home
+from sparseloco.node.metrics import NodeMetrics
+from sparseloco.node.options import Hardware, Result
+from sparseloco.protocol.invites import Invite
+from sparseloco.protocol.messages import Done, Leave
+from sparseloco.protocol.signing import short_id
+from sparseloco.serving import bind, monitoring_routes, serve, url_of
+from sparseloco.storage.keyfile import ensure_key
+from sparseloco.tasks import compute, race
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 2.0
+
+
+async def run_node(
+    invite: Invite, folder: Path | None, name: str | None, metrics_address: str | None, hardware: Hardware
+) -> Result:
+    metrics = NodeMetrics()
+    async with AsyncExitStack() as stack:
+        if metrics_address:
+            listener = stack.enter_context(bind(metrics_address))
+            await stack.enter_async_context(serve(monitoring_routes(metrics.registry), listener))
+            log.info("Metrics are at %s/metrics", url_of(listener))
+        home = stack.enter_context(claim_home(folder, invite.coordinator))
+        identity = ensure_key(home / "node.key")
+        name = name or f"node-{short_id(identity.public)}"
+        connection = await stack.enter_async_context(connect(invite, identity, name))
+        stack.push_async_callback(_leave, connection)
+        log.info("Joined %s as %s", invite.url, name)
+        connection.patience = math.inf  # the invite works, so from here on an outage is waited out
+        metrics.count("sent_bytes", "Bytes uploaded to the store.", lambda: connection.transfers.bytes_sent)
+        metrics.count("received_bytes", "Bytes downloaded from the store.", lambda: connection.transfers.bytes_received)
+        presence = Presence(connection)
+        return await race(_train(connection, presence, home, hardware, metrics), presence.keep())
+
+
+async def _train(
+    connection: Connection, presence: Presence, home: Path, hardware: Hardware, metrics: NodeMetrics
+) -> Result:
+    # torch takes seconds to load. By then a bad invite has failed, and the coordinator knows to wait.
+    await compute(importlib.import_module, "sparseloco.node.assembly")
+    from sparseloco.node.assembly import take_part
+
+    return await take_part(connection, presence, home, hardware, metrics)
+
+
+async def _leave(connection: Connection) -> None:
+    """Spare the round a wait for this node."""
+    with suppress(SparseLocoError, TimeoutError):
+        await asyncio.wait_for(connection.call_once(Leave(), Done), _GOODBYE_SECONDS)

@@ -1,0 +1,1 @@
+"""What nodes, coordinators and stores exchange. No I/O, no clock and no tensors."""

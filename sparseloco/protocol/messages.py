@@ -1,0 +1,182 @@
+"""The coordinator's API. Each call is a POST to /v1/<route>; docs/protocol.md explains them."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from sparseloco.protocol.data_ledger import Range
+from sparseloco.protocol.invites import Url
+from sparseloco.protocol.records import Outcome
+from sparseloco.protocol.signing import Document
+from sparseloco.protocol.wire import (
+    Blob,
+    Count,
+    Digest,
+    Fingerprint,
+    Model,
+    Name,
+    Nonce,
+    PublicKey,
+    Reason,
+    Seconds,
+)
+
+CONTENT_TYPE = "application/vnd.sparseloco"
+MAX_REQUEST_BYTES = 1 << 18
+
+Token = Annotated[bytes, Field(max_length=64)]
+Phase = Literal["waiting", "opening", "training", "checking", "sealing", "finished"]
+Activity = Literal["away", "catching up", "standing by", "training", "committed"]
+
+
+class Hello(Model):
+    nonce: Nonce
+
+
+class Challenge(Model):
+    token: Token
+
+
+class Request(Document):
+    domain = "request"
+    sender: PublicKey
+    token: Token
+    counter: Count
+    route: Name
+    body: bytes
+
+
+class Reply(Document):
+    domain = "reply"
+    request: Digest  # of the bytes that it answers
+    body: bytes = b""
+    refusal: Name | None = None
+    reason: Reason = ""
+
+
+class Voucher(Document):
+    """Signed with an invite's secret, or with the coordinator's key for its operator."""
+
+    domain = "voucher"
+    sender: PublicKey
+    token: Token
+
+
+class Call(Model):
+    route: ClassVar[str]
+
+
+class Done(Model):
+    pass
+
+
+class Join(Call):
+    route = "join"
+    invite: PublicKey
+    voucher: bytes
+    name: Name | None  # None for one who only reads
+
+
+class Welcome(Model):
+    run: Digest
+
+
+class Work(Model):
+    attempt: Nonce
+    sequence: Count  # of the record that will seal this round
+    ranges: tuple[Range, ...]
+    seconds: Seconds  # until the deadline
+
+
+class Poll(Call):
+    """A heartbeat. With `wait`, the reply is held a while if it would repeat `head` and `attempt`."""
+
+    route = "poll"
+    applied: Count | None  # the sender's last record; None while it loads
+    head: Count | None
+    attempt: Nonce | None
+    wait: bool
+
+
+class News(Model):
+    head: Count
+    work: Work | None
+
+
+class Upload(Call):
+    route = "upload"
+    attempt: Nonce
+    segment: Count
+    blob: Blob
+    md5: Annotated[bytes, Field(min_length=16, max_length=16)]
+
+
+class Download(Call):
+    route = "download"
+    key: Annotated[str, Field(max_length=256)]
+
+
+class Link(Model):
+    url: str  # signed; relative to the coordinator's address if it has no host
+    headers: dict[str, str] = Field(default_factory=dict)
+
+
+class Commit(Call):
+    route = "commit"
+    commitment: bytes
+
+
+class Withdraw(Call):
+    route = "withdraw"
+    attempt: Nonce
+    reason: Reason
+
+
+class Leave(Call):
+    route = "leave"
+
+
+class AskCatalog(Call):
+    route = "catalog"
+
+
+class Catalog(Model):
+    """The sequence numbers that the store holds."""
+
+    head: Count | None
+    checkpoints: tuple[Count, ...]
+    evaluations: tuple[Count, ...]
+
+
+class AddInvite(Call):
+    route = "invite"
+    key: PublicKey
+
+
+class Address(Model):
+    url: Url
+
+
+class AskStatus(Call):
+    route = "status"
+
+
+class NodeStatus(Model):
+    id: PublicKey
+    name: Name
+    activity: Activity
+    outcome: Outcome | None  # in the last sealed round
+    reason: Reason | None
+
+
+class Status(Model):
+    name: Name
+    phase: Phase | Literal["stopped"]
+    round: Count  # how many are sealed
+    rounds: Count
+    fingerprint: Fingerprint | None = None  # None until the coordinator's first start
+    parameters: Count = 0
+    samples: Count = 0
+    loss: float | None = None  # held out
+    loss_round: Count | None = None
+    nodes: tuple[NodeStatus, ...] = ()

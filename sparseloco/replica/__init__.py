@@ -1,0 +1,1 @@
+"""Named tensors that follow the ledger."""

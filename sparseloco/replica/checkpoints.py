@@ -1,0 +1,57 @@
+"""The shared weights as safetensors shards, each a run of blocks, moved one shard at a time."""
+
+from collections.abc import Sequence
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from sparseloco.algorithm.layout import Block, group_blocks
+from sparseloco.algorithm.weights import Weights
+from sparseloco.errors import LedgerError
+from sparseloco.protocol.wire import Blob
+from sparseloco.storage import keys
+from sparseloco.storage.source import PatientStore, Source, fetch_blob
+from sparseloco.tasks import compute, gather
+
+_SHARD_ELEMENTS = 1 << 24  # 64 MiB
+_SHARDS_AT_ONCE = 3
+
+
+async def write_shards(weights: Weights, store: PatientStore, sequence: int) -> tuple[Blob, ...]:
+    """Store the weights, which must stay as they are meanwhile."""
+
+    def encode(blocks: Sequence[Block]) -> tuple[bytes, Blob]:
+        data = safetensors.torch.save({block.label: weights.view(block).to("cpu", copy=True) for block in blocks})
+        return data, Blob.of(data)
+
+    async def write(blocks: Sequence[Block]) -> Blob:
+        data, shard = await compute(encode, blocks)
+        await store.create(keys.weights(sequence, shard), data)
+        return shard
+
+    groups = group_blocks(weights.layout.blocks, _SHARD_ELEMENTS)
+    return tuple(await gather(*map(write, groups), at_once=_SHARDS_AT_ONCE))
+
+
+async def read_shards(weights: Weights, source: Source, sequence: int, shards: Sequence[Blob]) -> None:
+    missing = {block.label: block for block in weights.layout.blocks}
+
+    def place(key: str, data: bytes) -> None:
+        try:
+            tensors = safetensors.torch.load(data)
+        except SafetensorError:
+            raise LedgerError(f"{key} is not a safetensors file") from None
+        for label, values in tensors.items():
+            block = missing.pop(label, None)
+            if block is None or values.dtype != torch.float32 or values.shape != (block.size,):
+                raise LedgerError(f"{key} holds {label!r}, which does not fit the model")
+            weights.view(block).copy_(values)
+
+    async def read(shard: Blob) -> None:
+        key = keys.weights(sequence, shard)
+        await compute(place, key, await fetch_blob(source, key, shard))
+
+    await gather(*map(read, shards), at_once=_SHARDS_AT_ONCE)
+    if missing:
+        raise LedgerError(f"checkpoint {sequence} lacks block {next(iter(missing))!r}")

@@ -1,0 +1,50 @@
+"""Payloads on local disk, so that a round needs memory for only one segment of each."""
+
+import asyncio
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from sparseloco.algorithm.aggregation import SegmentReader
+from sparseloco.algorithm.layout import Layout
+from sparseloco.algorithm.segment_format import Segment, open_segment
+from sparseloco.protocol.wire import Blob
+from sparseloco.storage.source import Source, fetch_blob
+
+
+class Spool:
+    """Segments by round and digest. Nothing here is needed after a restart."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def put(self, sequence: int, segment: Blob, data: bytes) -> None:
+        path = self._path(sequence, segment)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(secrets.token_hex(8))
+        draft.write_bytes(data)
+        draft.replace(path)
+
+    def get(self, sequence: int, segment: Blob) -> bytes:
+        return self._path(sequence, segment).read_bytes()
+
+    async def fetch(self, source: Source, sequence: int, key: str, segment: Blob) -> None:
+        if not self._path(sequence, segment).exists():
+            await asyncio.to_thread(self.put, sequence, segment, await fetch_blob(source, key, segment))
+
+    def reader(self, layout: Layout, sequence: int, segments: Sequence[Blob]) -> SegmentReader:
+        def read(index: int) -> Segment:
+            return open_segment(layout, index, memoryview(self.get(sequence, segments[index])))
+
+        return read
+
+    def clear(self, through: int) -> None:
+        """Drop every round up to and including sequence `through`."""
+        for folder in list(self._folder.glob("*")):
+            if folder.name.isdecimal() and int(folder.name) <= through:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _path(self, sequence: int, segment: Blob) -> Path:
+        return self._folder / str(sequence) / segment.sha256.hex()

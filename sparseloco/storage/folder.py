@@ -1,0 +1,123 @@
+"""A store in a folder. The coordinator serves it under signed URLs that behave like S3's."""
+
+import asyncio
+import hashlib
+import hmac
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aiohttp import web
+
+from sparseloco.errors import ConflictError, CorruptObjectError, MissingObjectError, StoreUnavailableError
+from sparseloco.files import write_file
+from sparseloco.protocol.messages import Link
+from sparseloco.storage import keys
+from sparseloco.storage.store import LINK_SECONDS
+
+_ROUTE = "v1/store/"
+_STALL_SECONDS = 60
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self.location = str(root)
+        self._root = root
+        self._secret = secrets.token_bytes(32)  # links end with the process, and so may use its monotonic clock
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get(f"/{_ROUTE}{{key:.+}}", self._send), web.put(f"/{_ROUTE}{{key:.+}}", self._receive)]
+
+    def probe(self) -> bool:
+        key = f"probes/{secrets.token_hex(8)}"
+        self.create(key, b"probe")
+        self.delete(key)
+        return True
+
+    def get(self, key: str, limit: int) -> bytes:
+        with self._failures():
+            try:
+                with self._path(key).open("rb") as file:
+                    if os.fstat(file.fileno()).st_size > limit:
+                        raise CorruptObjectError(f"{key} is larger than {limit} bytes")
+                    return file.read()
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                raise MissingObjectError(f"{key} is missing from the store") from None
+
+    def create(self, key: str, data: bytes) -> None:
+        path = self._path(key)
+        with self._failures():
+            try:
+                write_file(path, data, replace=False)
+            except FileExistsError:
+                if path.stat().st_size != len(data) or path.read_bytes() != data:
+                    raise ConflictError(f"{key} already holds other bytes") from None
+
+    def delete(self, key: str) -> None:
+        with self._failures():
+            self._path(key).unlink(missing_ok=True)
+
+    def list(self, prefix: str) -> list[str]:
+        with self._failures():
+            files = (path for path in (self._root / prefix).rglob("*") if path.is_file())
+            return sorted(filter(keys.is_key, (path.relative_to(self._root).as_posix() for path in files)))
+
+    def read_link(self, key: str, seconds: int = LINK_SECONDS) -> Link:
+        return self._link("GET", key, "", seconds)
+
+    def write_link(self, key: str, size: int, md5: bytes, seconds: int = LINK_SECONDS) -> Link:
+        return self._link("PUT", key, f"{size}-{md5.hex()}", seconds)
+
+    def _link(self, method: str, key: str, content: str, seconds: int) -> Link:
+        expires = str(int(time.monotonic()) + seconds)
+        signature = self._signature(method, keys.checked(key), content, expires)
+        return Link(url=f"{_ROUTE}{key}?content={content}&expires={expires}&signature={signature}")
+
+    def _signature(self, *terms: str) -> str:
+        return hmac.new(self._secret, ascii(terms).encode(), "sha256").hexdigest()
+
+    def _authorize(self, request: web.Request) -> tuple[str, str]:
+        key = request.match_info["key"]
+        content, expires, signature = (request.query.get(name, "") for name in ("content", "expires", "signature"))
+        expected = self._signature(request.method, key, content, expires)
+        if not (signature.isascii() and hmac.compare_digest(signature, expected)) or int(expires) < time.monotonic():
+            raise web.HTTPForbidden(text="the link is wrongly signed or has expired")
+        return key, content
+
+    async def _send(self, request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(self._path(self._authorize(request)[0]))
+
+    async def _receive(self, request: web.Request) -> web.Response:
+        key, content = self._authorize(request)
+        size, _, md5 = content.partition("-")
+        if request.content_length != int(size):
+            raise web.HTTPForbidden(text="the length is not the one that was signed")
+        body, digest = bytearray(), hashlib.md5(usedforsecurity=False)
+        try:
+            while chunk := await asyncio.wait_for(request.content.readany(), _STALL_SECONDS):
+                body += chunk
+                digest.update(chunk)
+        except (TimeoutError, ConnectionError):
+            raise web.HTTPRequestTimeout(text="the upload broke off") from None
+        if digest.hexdigest() != md5:
+            raise web.HTTPBadRequest(text="BadDigest: the bytes are not the ones that were signed")
+        try:
+            await asyncio.to_thread(self.create, key, bytes(body))
+        except ConflictError:
+            raise web.HTTPPreconditionFailed(text="the key is taken") from None
+        except StoreUnavailableError:
+            raise web.HTTPServiceUnavailable(text="the store's folder cannot be written") from None
+        return web.Response()
+
+    def _path(self, key: str) -> Path:
+        return self._root / keys.checked(key)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreUnavailableError(f"the store at {self.location} failed: {error.strerror}") from None

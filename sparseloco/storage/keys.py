@@ -1,0 +1,79 @@
+"""Where each object of a run lies in the store."""
+
+import re
+
+from sparseloco.errors import StoreError
+from sparseloco.protocol.wire import Blob
+
+LEDGER = "ledger/"
+CHECKPOINTS = "checkpoints/"
+EVALUATIONS = "evaluations/"
+INVITES = "invites/"
+MEMBERS = "members/"
+
+_KEY = re.compile(r"[a-z]+(/[a-z0-9][a-z0-9.-]{0,99}){1,4}")
+_OPEN_TO_MEMBERS = (LEDGER, CHECKPOINTS, EVALUATIONS, "openings/", "weights/", "data/")
+_PAYLOAD = re.compile(r"payloads/(\d{10})/")
+
+
+def record(sequence: int) -> str:
+    return f"{LEDGER}{sequence:010d}"
+
+
+def opening(sequence: int) -> str:
+    return f"openings/{sequence:010d}"
+
+
+def checkpoint(sequence: int) -> str:
+    return f"{CHECKPOINTS}{sequence:010d}"
+
+
+def evaluation(sequence: int) -> str:
+    return f"{EVALUATIONS}{sequence:010d}"
+
+
+def weights(sequence: int, shard: Blob) -> str:
+    return f"weights/{sequence:010d}/{shard.sha256.hex()}.safetensors"
+
+
+def data(blob: Blob) -> str:
+    return f"data/{blob.sha256.hex()}"
+
+
+def invite(key: bytes) -> str:
+    return INVITES + key.hex()
+
+
+def member(node: bytes) -> str:
+    return MEMBERS + node.hex()
+
+
+def upload(sequence: int, attempt: bytes, node: bytes, index: int, segment: Blob) -> str:
+    return f"payloads/{sequence:010d}/{attempt.hex()}/{node.hex()}/{index}-{segment.sha256.hex()[:16]}"
+
+
+def kept(sequence: int, segment: Blob) -> str:
+    return f"payloads/{sequence:010d}/kept/{segment.sha256.hex()}"
+
+
+def sequences(keys: list[str]) -> tuple[int, ...]:
+    """The numbers that these keys end in. Whatever else was put beside them is ignored."""
+    return tuple(sorted(int(key[-10:]) for key in keys if re.fullmatch(r"[a-z]+/[0-9]{10}", key)))
+
+
+def members_may_read(key: str, head: int) -> bool:
+    """A payload stays private until its round is sealed, so that nobody can hand in a copy."""
+    if not is_key(key):
+        return False
+    payload = _PAYLOAD.match(key)
+    return int(payload[1]) <= head if payload else key.startswith(_OPEN_TO_MEMBERS)
+
+
+def is_key(text: str) -> bool:
+    return _KEY.fullmatch(text) is not None
+
+
+def checked(key: str) -> str:
+    if not is_key(key):
+        raise StoreError(f"{key!r} is not a valid key")
+    return key

@@ -1,0 +1,170 @@
+"""A store in an S3-compatible bucket. Credentials come from boto3's usual sources."""
+
+import base64
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    HTTPClientError,
+    IncompleteReadError,
+    NoCredentialsError,
+)
+from botocore.exceptions import ConnectionError as BotoConnectionError
+
+from sparseloco.errors import (
+    ConflictError,
+    CorruptObjectError,
+    InputError,
+    MissingObjectError,
+    StoreError,
+    StoreUnavailableError,
+    printable,
+)
+from sparseloco.protocol.messages import Link
+from sparseloco.storage import keys
+from sparseloco.storage.store import LINK_SECONDS
+from sparseloco.storage.transfers import may_pass
+
+_CONFIG = Config(
+    signature_version="s3v4",
+    # Several stores refuse the checksums that boto3 adds by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    retries={"total_max_attempts": 1},  # callers retry, without holding a thread
+    connect_timeout=10,
+    read_timeout=30,
+    max_pool_connections=32,
+)
+
+
+class _NotImplementedThereError(StoreError):
+    pass
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The bucket, and a prefix that is empty or ends in a slash."""
+    match = re.fullmatch(r"s3://([A-Za-z0-9._-]+)(?:/(.*))?", url)
+    if not match:
+        raise InputError(f"the store {url!r} is not s3://BUCKET/PREFIX")
+    return match[1], "".join(f"{part}/" for part in (match[2] or "").split("/") if part)
+
+
+class S3Store:
+    def __init__(self, url: str, *, endpoint: str = "", public_endpoint: str = "", region: str = "") -> None:
+        self.location = url
+        self._bucket, self._prefix = split_url(url)
+        self._client = _client(endpoint, region)
+        # The host is part of a signature, so links are signed for the endpoint that nodes see.
+        self._signer = _client(public_endpoint, region) if public_endpoint else self._client
+        self._conditional = True
+
+    def probe(self) -> bool:
+        key = f"probes/{secrets.token_hex(8)}"
+        self._conditional = True
+        try:
+            self.create(key, b"first")
+            self.create(key, b"second")
+            self._conditional = False
+        except ConflictError:
+            pass
+        except _NotImplementedThereError:
+            self._conditional = False
+            self.create(key, b"first")
+        self.delete(key)
+        return self._conditional
+
+    def get(self, key: str, limit: int) -> bytes:
+        with self._failures(key), closing(self._client.get_object(**self._object(key))["Body"]) as body:
+            data = bytearray()
+            for chunk in body.iter_chunks(1 << 20):
+                data += chunk
+                if len(data) > limit:
+                    raise CorruptObjectError(f"{key} is larger than {limit} bytes")
+            return bytes(data)
+
+    def create(self, key: str, data: bytes) -> None:
+        if not self._conditional and self._holds(key, data):
+            return
+        md5 = hashlib.md5(data, usedforsecurity=False).digest()
+        try:
+            with self._failures(key):
+                self._client.put_object(Body=data, **self._put_terms(key, len(data), md5))
+        except ConflictError:
+            # An earlier try may have succeeded and lost its reply.
+            if not self._holds(key, data):
+                raise StoreUnavailableError(f"{key} vanished while it was being written") from None
+
+    def delete(self, key: str) -> None:
+        with self._failures(key):
+            self._client.delete_object(**self._object(key))
+
+    def list(self, prefix: str) -> list[str]:
+        with self._failures(prefix):
+            lister = self._client.get_paginator("list_objects_v2")
+            pages = lister.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix)
+            found = (entry["Key"].removeprefix(self._prefix) for page in pages for entry in page.get("Contents", ()))
+            return sorted(filter(keys.is_key, found))
+
+    def read_link(self, key: str, seconds: int = LINK_SECONDS) -> Link:
+        with self._failures(key):
+            return Link(url=self._signer.generate_presigned_url("get_object", self._object(key), seconds))
+
+    def write_link(self, key: str, size: int, md5: bytes, seconds: int = LINK_SECONDS) -> Link:
+        terms = self._put_terms(key, size, md5)
+        headers = {"Content-MD5": terms["ContentMD5"]} | ({"If-None-Match": "*"} if self._conditional else {})
+        with self._failures(key):
+            return Link(url=self._signer.generate_presigned_url("put_object", terms, seconds), headers=headers)
+
+    def _holds(self, key: str, data: bytes) -> bool:
+        """Whether `key` holds `data`, or nothing. Anything else is a conflict."""
+        try:
+            if self.get(key, len(data)) == data:
+                return True
+        except MissingObjectError:
+            return False
+        except CorruptObjectError:
+            pass
+        raise ConflictError(f"{key} already holds other bytes")
+
+    def _object(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self._bucket, "Key": self._prefix + keys.checked(key)}
+
+    def _put_terms(self, key: str, size: int, md5: bytes) -> dict[str, Any]:
+        condition = {"IfNoneMatch": "*"} if self._conditional else {}
+        return self._object(key) | condition | {"ContentLength": size, "ContentMD5": base64.b64encode(md5).decode()}
+
+    @contextmanager
+    def _failures(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except ClientError as error:
+            problem, status = error.response.get("Error", {}), error.response["ResponseMetadata"]["HTTPStatusCode"]
+            code = str(problem.get("Code"))
+            said = printable(f"the store at {self.location} answered {code} for {key}: {problem.get('Message')}")
+            if code == "NoSuchBucket":
+                raise StoreError(f"the bucket {self._bucket!r} does not exist; create it first") from None
+            if status == 404:
+                raise MissingObjectError(f"{key} is missing from the store") from None
+            kind = {412: ConflictError, 501: _NotImplementedThereError}.get(status, StoreError)
+            raise (StoreUnavailableError if may_pass(status, code) else kind)(said) from None
+        except NoCredentialsError:
+            raise StoreError(f"{self.location} needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY to be set") from None
+        except (BotoConnectionError, HTTPClientError, IncompleteReadError) as error:
+            raise StoreUnavailableError(printable(f"the store at {self.location} does not answer: {error}")) from None
+        except BotoCoreError as error:
+            raise StoreError(printable(f"the store at {self.location} failed: {error}")) from None
+
+
+def _client(endpoint: str, region: str) -> Any:
+    try:
+        return boto3.Session().client("s3", endpoint_url=endpoint or None, region_name=region or None, config=_CONFIG)
+    except (BotoCoreError, ValueError) as error:
+        raise InputError(printable(f"the S3 settings are unusable: {error}")) from None

@@ -1,0 +1,111 @@
+"""Reading a run, whether straight from its store or through a coordinator's links."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, Self, TypeVar
+
+from sparseloco.errors import CorruptObjectError, ProtocolError, StoreUnavailableError
+from sparseloco.protocol.messages import Catalog
+from sparseloco.protocol.records import RunSpec, Sealed
+from sparseloco.protocol.signing import Document
+from sparseloco.protocol.wire import MAX_DOCUMENT_BYTES, Blob
+from sparseloco.storage import keys
+from sparseloco.storage.store import Store
+from sparseloco.tasks import retry
+
+T = TypeVar("T")
+D = TypeVar("D", bound=Document)
+
+MAX_OBJECT_BYTES = 1 << 30
+_TRIES = 3  # bytes can be damaged on the way
+
+
+class Source(Protocol):
+    async def catalog(self) -> Catalog: ...
+
+    async def fetch(self, key: str, limit: int) -> bytes:
+        """The object's bytes, unchecked."""
+
+
+class PatientStore:
+    """A store for coroutines, which waits out failures for `patience` seconds."""
+
+    def __init__(self, store: Store, patience: float) -> None:
+        self.store = store
+        self.patience = patience
+
+    async def catalog(self) -> Catalog:
+        # The ledger is listed last, so that nothing else can seem to be ahead of it in a live run.
+        checkpoints = keys.sequences(await self.list(keys.CHECKPOINTS))
+        evaluations = keys.sequences(await self.list(keys.EVALUATIONS))
+        head = max(keys.sequences(await self.list(keys.LEDGER)), default=None)
+        return Catalog(head=head, checkpoints=checkpoints, evaluations=evaluations)
+
+    async def fetch(self, key: str, limit: int) -> bytes:
+        return await self.call(self.store.get, key, limit)
+
+    async def create(self, key: str, data: bytes) -> None:
+        await self.call(self.store.create, key, data)
+
+    async def list(self, prefix: str) -> list[str]:
+        return await self.call(self.store.list, prefix)
+
+    async def call(self, method: Callable[..., T], *arguments: object) -> T:
+        return await retry(partial(asyncio.to_thread, method, *arguments), StoreUnavailableError, self.patience)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as a reader sees it: where it lies, who signs for it, and how it began."""
+
+    source: Source
+    coordinator: bytes
+    genesis: Sealed
+    spec: RunSpec
+
+    @classmethod
+    async def open(cls, source: Source, coordinator: bytes) -> Self:
+        genesis = await _fetch_record(source, 0, coordinator)
+        assert genesis.record.spec is not None
+        return cls(source, coordinator, genesis, genesis.record.spec)
+
+    @property
+    def id(self) -> bytes:
+        return self.genesis.digest
+
+    async def record(self, sequence: int) -> Sealed:
+        return await _fetch_record(self.source, sequence, self.coordinator)
+
+
+async def fetch_blob(source: Source, key: str, blob: Blob) -> bytes:
+    if blob.size > MAX_OBJECT_BYTES:
+        raise ProtocolError(f"{key} is said to have {blob.size} bytes; the limit is {MAX_OBJECT_BYTES}")
+    for _ in range(_TRIES):
+        data = await source.fetch(key, blob.size)
+        if await asyncio.to_thread(Blob.of, data) == blob:
+            return data
+    raise CorruptObjectError(f"{key} does not match its signed SHA-256 digest")
+
+
+async def fetch_document(source: Source, key: str, kind: type[D], signer: bytes) -> D:
+    return await _fetch_signed(source, key, partial(kind.open, signer=signer))
+
+
+async def _fetch_record(source: Source, sequence: int, coordinator: bytes) -> Sealed:
+    sealed = await _fetch_signed(source, keys.record(sequence), partial(Sealed.open, coordinator=coordinator))
+    if sealed.record.sequence != sequence:
+        raise ProtocolError(f"{keys.record(sequence)} holds record {sealed.record.sequence}")
+    return sealed
+
+
+async def _fetch_signed(source: Source, key: str, open_envelope: Callable[[bytes], T]) -> T:
+    problem = None
+    for _ in range(_TRIES):
+        envelope = await source.fetch(key, MAX_DOCUMENT_BYTES)
+        try:
+            return open_envelope(envelope)
+        except ProtocolError as error:
+            problem = error
+    raise ProtocolError(f"{key}: {problem}")

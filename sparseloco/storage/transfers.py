@@ -1,0 +1,124 @@
+"""One try at moving an object over a signed URL. Callers retry with a fresh link."""
+
+import asyncio
+import ipaddress
+import urllib.request
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import aiohttp
+from yarl import URL
+
+from sparseloco.errors import CorruptObjectError, MissingObjectError, StoreError, StoreUnavailableError, printable
+from sparseloco.protocol.messages import Link
+
+STALL_SECONDS = 60.0
+_CHUNK_BYTES = 1 << 16
+_PASSING_CODES = ("BadDigest", "RequestTimeout", "IncompleteBody", "ExpiredToken")
+
+
+def new_session() -> aiohttp.ClientSession:
+    """A session with no overall time limit: a slow transfer may go on for as long as it moves."""
+    return aiohttp.ClientSession(
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        headers={"Accept-Encoding": "identity"},
+    )
+
+
+def proxy_for(url: URL) -> str | None:
+    """The proxy that the environment names for `url`. Loopback never takes one."""
+    host = url.host or ""
+    try:
+        local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        local = host == "localhost"
+    return None if local or urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
+
+
+def may_pass(status: int, said: str) -> bool:
+    """Whether an S3 failure is worth another try. A 409 is two conditional writes racing."""
+    if status == 400:
+        return any(code in said for code in _PASSING_CODES)
+    return status in (408, 409, 429) or (status >= 500 and status != 501)
+
+
+class Transfers:
+    def __init__(self, session: aiohttp.ClientSession, base: str, stall_seconds: float = STALL_SECONDS) -> None:
+        self._session = session
+        self._base = base.rstrip("/")
+        self._stall_seconds = stall_seconds
+        self.bytes_sent = 0
+        self.bytes_received = 0
+
+    async def download(self, link: Link, what: str, limit: int) -> bytes:
+        async with self._watched(what) as watchdog, self._request("GET", link, {}, None) as response:
+            await _require_success(response, what)
+            data = bytearray()
+            async for chunk in response.content.iter_any():
+                data += chunk
+                self.bytes_received += len(chunk)
+                if len(data) > limit:
+                    raise CorruptObjectError(f"{what} is larger than {limit} bytes")
+                self._feed(watchdog)
+            return bytes(data)
+
+    async def upload(self, link: Link, what: str, data: bytes) -> None:
+        async with self._watched(what) as watchdog:
+            progress = [watchdog]  # emptied at the end, because aiohttp may ask for a chunk after an early reply
+
+            async def chunks() -> AsyncIterator[bytes]:
+                for start in range(0, len(data), _CHUNK_BYTES):
+                    yield (chunk := data[start : start + _CHUNK_BYTES])
+                    self.bytes_sent += len(chunk)
+                    for live in progress:
+                        self._feed(live)
+
+            try:
+                async with self._request("PUT", link, {"Content-Length": str(len(data))}, chunks()) as response:
+                    # Keys name their contents, so a taken one means that an earlier try got through.
+                    if response.status != 412:
+                        await _require_success(response, what)
+            finally:
+                progress.clear()
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, link: Link, headers: dict[str, str], body: AsyncIterator[bytes] | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        # `encoded`, because quoting a signed URL again breaks its signature.
+        absolute = link.url.startswith(("http://", "https://"))
+        url = URL(link.url if absolute else f"{self._base}/{link.url}", encoded=True)
+        async with self._session.request(
+            method, url, headers=link.headers | headers, data=body, allow_redirects=False, proxy=proxy_for(url)
+        ) as response:
+            yield response
+
+    @asynccontextmanager
+    async def _watched(self, what: str) -> AsyncIterator[asyncio.Timeout]:
+        try:
+            async with asyncio.timeout(self._stall_seconds) as watchdog:
+                yield watchdog
+        except TimeoutError:
+            raise StoreUnavailableError(f"the transfer of {what} stalled") from None
+        except aiohttp.ClientConnectorError as error:
+            raise StoreUnavailableError(f"the store at {error.host}:{error.port} does not answer") from None
+        except aiohttp.ClientError as error:  # its text may quote the signed URL
+            raise StoreUnavailableError(f"the transfer of {what} broke off ({type(error).__name__})") from None
+
+    def _feed(self, watchdog: asyncio.Timeout) -> None:
+        if not watchdog.expired():
+            watchdog.reschedule(asyncio.get_running_loop().time() + self._stall_seconds)
+
+
+async def _require_success(response: aiohttp.ClientResponse, what: str) -> None:
+    if response.status in (200, 201, 204):
+        return
+    if response.status == 404:
+        raise MissingObjectError(f"{what} is missing from the store")
+    said = (await response.content.read(1024)).decode(errors="replace")
+    # A 403 is an expired link, or one from before a restart: the next try brings a new one.
+    passing = response.status == 403 or may_pass(response.status, said)
+    problem = f"the store answered {response.status} for {what}: {printable(said, 200)}"
+    raise StoreUnavailableError(problem) if passing else StoreError(problem)

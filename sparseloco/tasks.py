@@ -1,0 +1,126 @@
+"""Running coroutines together, retrying them, and keeping slow work off the event loop."""
+
+import asyncio
+import logging
+import random
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from sparseloco.errors import printable
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_IO_THREADS = 32
+_LONGEST_PAUSE = 5.0  # seconds between tries
+_QUIET_SECONDS = 30.0  # between warnings about one failing action
+
+# One thread, because torch starts a team of workers for every thread that calls it.
+_tensor_thread = ThreadPoolExecutor(1, "tensors")
+
+
+class Stopped(BaseException):
+    """A signal ended the program, after its clean-up ran."""
+
+    def __init__(self, number: int) -> None:
+        self.exit_code = 128 + number
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run `main` on uvloop. SIGINT or SIGTERM cancels it and raises Stopped; a second signal kills."""
+    received: list[int] = []
+
+    async def guarded() -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(main)
+        loop.set_default_executor(ThreadPoolExecutor(_IO_THREADS, "io"))
+
+        def stop(number: int) -> None:
+            received.append(number)
+            signal.signal(number, signal.SIG_DFL)
+            task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            with suppress(NotImplementedError):
+                loop.add_signal_handler(number, stop, number)
+        return await task
+
+    try:
+        with asyncio.Runner(loop_factory=_new_loop) as runner:
+            return runner.run(guarded())
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        raise Stopped(received[0]) from None
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+async def compute(work: Callable[..., T], *arguments: object) -> T:
+    """`work` on the tensor thread. Jobs run in order, so even a cancelled one never overlaps the next."""
+    return await asyncio.get_running_loop().run_in_executor(_tensor_thread, work, *arguments)
+
+
+async def gather(*work: Awaitable[T], at_once: int | None = None) -> list[T]:
+    """Every result, in order. The first failure cancels the rest and is raised as it is."""
+    turns = asyncio.Semaphore(at_once or len(work))
+
+    async def in_turn(job: Awaitable[T]) -> T:
+        async with turns:
+            return await job
+
+    tasks = [asyncio.ensure_future(in_turn(job)) for job in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel(*tasks)
+        for job in work:
+            if asyncio.iscoroutine(job):
+                job.close()  # those that never had a turn would warn
+
+
+async def race(*work: Awaitable[T]) -> T:
+    """The outcome of whichever ends first. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(job) for job in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel(*tasks)
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def retry(
+    action: Callable[[], Awaitable[T]],
+    passing: type[Exception] | tuple[type[Exception], ...],
+    patience: float,
+) -> T:
+    """Repeat `action` through `passing` errors for `patience` seconds, with growing, jittered pauses."""
+    clock = asyncio.get_running_loop().time
+    started, pause = clock(), 0.1
+    warn_at = started + _QUIET_SECONDS if patience <= _QUIET_SECONDS else started
+    while True:
+        try:
+            return await action()
+        except passing as error:
+            if clock() - started >= patience:
+                raise
+            if clock() >= warn_at:
+                log.warning("%s; trying again", printable(str(error)))
+                warn_at = clock() + _QUIET_SECONDS
+        await asyncio.sleep(pause * random.uniform(0.5, 1.0))
+        pause = min(2 * pause, _LONGEST_PAUSE)
