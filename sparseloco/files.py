@@ -1,5 +1,6 @@
-"""Files that are whole or absent after a crash, and folders that one process owns at a time."""
+"""Local files: small ones read whole, writes that survive a crash, and folders that one process owns."""
 
+import codecs
 import os
 import secrets
 from collections.abc import Iterator
@@ -10,6 +11,19 @@ from shutil import rmtree
 from filelock import BaseFileLock, FileLock, Timeout
 
 from sparseloco.errors import InputError
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A small file that an editor may have saved, with any byte-order mark and line ends."""
+    with path.open("rb") as file:
+        raw = file.read(limit + 1)
+    if len(raw) > limit:
+        raise InputError(f"{path} is larger than {limit} bytes")
+    try:
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8; save it in that encoding") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_file(path: Path, data: bytes, *, replace: bool = True, mode: int = 0o666) -> None:

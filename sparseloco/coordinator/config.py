@@ -1,6 +1,5 @@
 """run.toml: reading it, and writing one with a comment on every setting."""
 
-import codecs
 import json
 import tomllib
 from pathlib import Path
@@ -10,6 +9,7 @@ from pydantic import AfterValidator, Field, ValidationError
 from yarl import URL
 
 from sparseloco.errors import InputError
+from sparseloco.files import read_text
 from sparseloco.protocol.settings import Settings
 from sparseloco.protocol.wire import Model, Name, first_problem
 
@@ -41,28 +41,33 @@ OptionalUrl = Annotated[str, AfterValidator(_require_url)]
 
 
 class RunSection(Model):
-    name: Name = Field("run", description="Shown to nodes and on the status page.")
-    seed: int = Field(0, ge=0, lt=1 << 63, description="For the first weights.")
+    name: Name = Field(default="run", description="Shown to nodes and on the status page.")
+    seed: int = Field(default=0, ge=0, lt=1 << 63, description="For the first weights.")
 
 
 class ServerSection(Model):
-    listen: str = Field("127.0.0.1:8700", description="HOST:PORT. Use 0.0.0.0 to let other machines in.")
-    public_url: OptionalUrl = Field("", description="The address in invites, if nodes cannot use the one above.")
+    listen: str = Field(default="127.0.0.1:8700", description="HOST:PORT. Use 0.0.0.0 to let other machines in.")
+    public_url: OptionalUrl = Field(
+        default="", description="The address in invites, if nodes cannot use the one above."
+    )
 
 
 class StoreSection(Model):
-    url: str = Field("store", min_length=1, description="s3://BUCKET/PREFIX, or a folder that the coordinator serves.")
-    endpoint: OptionalUrl = Field("", description="For S3 other than AWS. AWS_ENDPOINT_URL does the same.")
-    public_endpoint: OptionalUrl = Field("", description="The endpoint as nodes reach it, if that differs.")
-    region: str = Field("", description="Empty takes AWS_DEFAULT_REGION.")
+    url: str = Field(
+        default="store", min_length=1, description="s3://BUCKET/PREFIX, or a folder that the coordinator serves."
+    )
+    endpoint: OptionalUrl = Field(default="", description="For S3 other than AWS. AWS_ENDPOINT_URL does the same.")
+    public_endpoint: OptionalUrl = Field(default="", description="The endpoint as nodes reach it, if that differs.")
+    region: str = Field(default="", description="Empty takes AWS_DEFAULT_REGION.")
     single_coordinator: bool = Field(
-        False, description="Your promise never to start two coordinators. A store without create-if-absent needs it."
+        default=False,
+        description="Your promise never to start two coordinators. A store without create-if-absent needs it.",
     )
 
 
 class DataSection(Model):
-    path: str = Field("data", description="A folder from `sparseloco data prepare`.")
-    sequence_length: int = Field(2048, ge=1, le=1 << 20, description="Tokens in a sample.")
+    path: str = Field(default="data", description="A folder from `sparseloco data prepare`.")
+    sequence_length: int = Field(default=2048, ge=1, le=1 << 20, description="Tokens in a sample.")
 
 
 class RunConfig(Settings):
@@ -85,15 +90,8 @@ def parse_config(tables: dict[str, Any], origin: object) -> RunConfig:
 
 
 def read_config(path: Path) -> RunConfig:
-    with path.open("rb") as file:
-        raw = file.read(_MAX_BYTES + 1)
-    if len(raw) > _MAX_BYTES:
-        raise InputError(f"{path} is larger than {_MAX_BYTES} bytes")
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        return parse_config(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), path)
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8; save it in that encoding") from None
+        return parse_config(tomllib.loads(read_text(path, _MAX_BYTES)), path)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 

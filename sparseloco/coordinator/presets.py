@@ -29,7 +29,7 @@ PRESETS = {
         {
             "data": {"sequence_length": 128},
             "model": _llama(128, 384, 3, 4, 128),
-            "rounds": {"total": 30, "deadline": 120, "checkpoint_every": 10, "evaluate_every": 2},
+            "rounds": {"total": 24, "deadline": 120, "checkpoint_every": 10, "evaluate_every": 3},
             "inner": {"steps": 8, "batch_size": 8, "lr": 3e-3, "warmup_steps": 16},
             "outer": {"top_k": 128},
         },

@@ -1,10 +1,11 @@
 """What a node shows at /metrics."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
-from prometheus_client.context_managers import Timer
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
@@ -25,8 +26,13 @@ class NodeMetrics(Collector):
         self._counts: dict[str, tuple[str, Callable[[], int]]] = {}
         into.register(self)
 
-    def timing(self, stage: str) -> Timer:
-        return Timer(self._seconds.labels(stage), "inc")
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds.labels(stage).inc(time.monotonic() - started)
 
     def count(self, name: str, meaning: str, read: Callable[[], int]) -> None:
         """Show a count that a lower layer keeps."""

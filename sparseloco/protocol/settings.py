@@ -14,15 +14,17 @@ _MANY = 10**9
 class Inner(Model):
     """What each node does alone."""
 
-    steps: int = Field(15, ge=1, le=_MANY, description="AdamW steps in a round (H in the paper).")
-    batch_size: int = Field(256, ge=1, le=_MANY, description="Samples in one step of one node.")
-    lr: float = Field(1e-3, gt=0, le=1e6, description="The peak learning rate.")
-    warmup_steps: int = Field(500, ge=0, le=_MANY, description="Steps over which the rate rises to its peak.")
-    final_lr_ratio: float = Field(0.1, ge=0, le=1, description="A cosine then takes it to this part of the peak.")
-    beta1: float = Field(0.9, ge=0, lt=1, description="Decay of AdamW's first moment.")
-    beta2: float = Field(0.95, ge=0, lt=1, description="Decay of AdamW's second moment.")
-    weight_decay: float = Field(0.1, ge=0, description="Applies to matrices, not to norms and biases.")
-    gradient_clip: float = Field(1.0, gt=0, description="The largest norm of a step's gradient.")
+    steps: int = Field(default=15, ge=1, le=_MANY, description="AdamW steps in a round (H in the paper).")
+    batch_size: int = Field(default=256, ge=1, le=_MANY, description="Samples in one step of one node.")
+    lr: float = Field(default=1e-3, gt=0, le=1e6, description="The peak learning rate.")
+    warmup_steps: int = Field(default=500, ge=0, le=_MANY, description="Steps over which the rate rises to its peak.")
+    final_lr_ratio: float = Field(
+        default=0.1, ge=0, le=1, description="A cosine then takes it to this part of the peak."
+    )
+    beta1: float = Field(default=0.9, ge=0, lt=1, description="Decay of AdamW's first moment.")
+    beta2: float = Field(default=0.95, ge=0, lt=1, description="Decay of AdamW's second moment.")
+    weight_decay: float = Field(default=0.1, ge=0, description="Applies to matrices, not to norms and biases.")
+    gradient_clip: float = Field(default=1.0, gt=0, description="The largest norm of a step's gradient.")
 
     @property
     def samples(self) -> int:
@@ -33,28 +35,36 @@ class Inner(Model):
 class Outer(Model):
     """How the nodes' work is compressed and combined."""
 
-    top_k: int = Field(128, ge=1, le=4096, description="Entries sent out of each tile of 4096.")
-    error_decay: float = Field(0.95, ge=0, le=1, description="The part of the unsent update kept each round.")
-    lr: float = Field(1.0, gt=0, le=MAX_OUTER_RATE, description="The shared weights move by this times the average.")
-    quantizer: Literal["lloyd", "sigma"] = Field("lloyd", description='"lloyd" fits levels; "sigma" is the paper\'s.')
-    average: Literal["senders", "all"] = Field(
-        "senders", description='Divide each coordinate among its "senders", or among "all" gathered nodes.'
+    top_k: int = Field(default=128, ge=1, le=4096, description="Entries sent out of each tile of 4096.")
+    error_decay: float = Field(default=0.95, ge=0, le=1, description="The part of the unsent update kept each round.")
+    lr: float = Field(
+        default=1.0, gt=0, le=MAX_OUTER_RATE, description="The shared weights move by this times the average."
     )
-    clip: bool = Field(True, description="Scale each node's tensors down to the median norm.")
+    quantizer: Literal["lloyd", "sigma"] = Field(
+        default="lloyd", description='"lloyd" fits levels; "sigma" is the paper\'s.'
+    )
+    average: Literal["senders", "all"] = Field(
+        default="senders", description='Divide each coordinate among its "senders", or among "all" gathered nodes.'
+    )
+    clip: bool = Field(default=True, description="Scale each node's tensors down to the median norm.")
 
 
 class Rounds(Model):
     """How the coordinator runs rounds."""
 
-    total: int = Field(100, ge=1, le=_MANY, description="The run ends when this many are sealed.")
-    gather: int = Field(20, ge=1, le=256, description="The most payloads averaged in a round (G).")
-    reserves: int = Field(2, ge=0, le=256, description="Further nodes that train in case some fail. The rest wait.")
-    min_nodes: int = Field(1, ge=1, le=512, description="No round opens with fewer nodes ready.")
-    deadline: float = Field(900.0, gt=0, le=1e6, description="Seconds to train and upload. A full round ends sooner.")
-    silence: float = Field(30.0, ge=1, le=1e6, description="Seconds unheard after which a node counts as gone.")
-    checkpoint_every: int = Field(20, ge=1, le=_MANY, description="Rounds between checkpoints.")
-    evaluate_every: int = Field(10, ge=1, le=_MANY, description="Rounds between measurements of held-out loss.")
-    evaluate_samples: int = Field(64, ge=1, le=_MANY, description="Held-out samples in each measurement.")
+    total: int = Field(default=100, ge=1, le=_MANY, description="The run ends when this many are sealed.")
+    gather: int = Field(default=20, ge=1, le=256, description="The most payloads averaged in a round (G).")
+    reserves: int = Field(
+        default=2, ge=0, le=256, description="Further nodes that train in case some fail. The rest wait."
+    )
+    min_nodes: int = Field(default=1, ge=1, le=512, description="No round opens with fewer nodes ready.")
+    deadline: float = Field(
+        default=900.0, gt=0, le=1e6, description="Seconds to train and upload. A full round ends sooner."
+    )
+    silence: float = Field(default=30.0, ge=1, le=1e6, description="Seconds unheard after which a node counts as gone.")
+    checkpoint_every: int = Field(default=20, ge=1, le=_MANY, description="Rounds between checkpoints.")
+    evaluate_every: int = Field(default=10, ge=1, le=_MANY, description="Rounds between measurements of held-out loss.")
+    evaluate_samples: int = Field(default=64, ge=1, le=_MANY, description="Held-out samples in each measurement.")
 
 
 class Settings(Model):

@@ -76,7 +76,7 @@ class Replica:
         while self.sequence < (catalog.head or 0):
             await self.advance()
 
-    async def advance(self) -> list[Norms]:
+    async def advance(self) -> Sequence[Norms]:
         """Apply the next record and return its payloads' norms. All are validated before a weight moves."""
         sealed = await self.run.record(self.sequence + 1)
         sealed.require_follows(self.head)

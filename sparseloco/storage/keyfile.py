@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from sparseloco.errors import InputError
-from sparseloco.files import write_file
+from sparseloco.files import read_text, write_file
 from sparseloco.protocol.signing import Identity
 
 
 def read_key(path: Path) -> Identity:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            return Identity(bytes.fromhex(file.read(256)))
+        return Identity(bytes.fromhex(read_text(path, 1024)))
     except FileNotFoundError:
         raise InputError(f"the key {path} is missing") from None
     except ValueError:

@@ -45,7 +45,7 @@ _CONFIG = Config(
 )
 
 
-class _NotImplementedThereError(StoreError):
+class _UnsupportedError(StoreError):
     pass
 
 
@@ -75,7 +75,7 @@ class S3Store:
             self._conditional = False
         except ConflictError:
             pass
-        except _NotImplementedThereError:
+        except _UnsupportedError:
             self._conditional = False
             self.create(key, b"first")
         self.delete(key)
@@ -153,7 +153,7 @@ class S3Store:
                 raise StoreError(f"the bucket {self._bucket!r} does not exist; create it first") from None
             if status == 404:
                 raise MissingObjectError(f"{key} is missing from the store") from None
-            kind = {412: ConflictError, 501: _NotImplementedThereError}.get(status, StoreError)
+            kind = {412: ConflictError, 501: _UnsupportedError}.get(status, StoreError)
             raise (StoreUnavailableError if may_pass(status, code) else kind)(said) from None
         except NoCredentialsError:
             raise StoreError(f"{self.location} needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY to be set") from None

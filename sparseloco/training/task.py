@@ -6,9 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, ValidationError
 
 from sparseloco.errors import InputError
+from sparseloco.files import read_text
 from sparseloco.protocol.wire import Blob, Count, Model, first_problem
 
 MANIFEST = "dataset.json"
+_MAX_MANIFEST_BYTES = 64 << 20
 
 
 class Dataset(Model):
@@ -26,7 +28,7 @@ class Dataset(Model):
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            return cls.model_validate_json((folder / MANIFEST).read_text("utf-8-sig", "replace"))
+            return cls.model_validate_json(read_text(folder / MANIFEST, _MAX_MANIFEST_BYTES))
         except FileNotFoundError:
             raise InputError(f"{folder} has no {MANIFEST}; `sparseloco data prepare` makes one") from None
         except ValidationError as error:

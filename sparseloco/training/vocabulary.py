@@ -76,7 +76,7 @@ def _fitted(size: int, files: Sequence[Path]) -> Vocabulary:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     fit = trainers.BpeTrainer(vocab_size=size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(text(), fit)
-    return Vocabulary(tokenizer, tokenizer.token_to_id(_END))
+    return Vocabulary(tokenizer, tokenizer.get_vocab()[_END])
 
 
 def _pretrained(name: str) -> Vocabulary:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: install demo test lint
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	@$(BIN)/sparseloco demo $(ARGS)
+
+test: .venv/.installed-test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("sparseloco needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	@echo "Installing into .venv. The first time, this takes a few minutes." >&2
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(PIP) --editable . >&2
+	@touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(PIP) --editable '.[$*]'
+	@touch $@

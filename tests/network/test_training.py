@@ -1,0 +1,83 @@
+"""Whole runs with real nodes."""
+
+import asyncio
+import secrets
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from sparseloco.cli.replay import export_run
+from sparseloco.errors import UpdateError
+from sparseloco.protocol.messages import Done, Leave
+from sparseloco.protocol.records import Evaluation
+from sparseloco.replica.replica import weights_over
+from sparseloco.training.models import trainable
+from tests.support.servers import BUCKET
+
+
+@pytest.mark.parametrize("store", ["folder", "moto"])
+async def test_more_nodes_than_a_round_gathers_end_with_one_model(network, store, request):
+    tables = {"rounds": {"total": 4, "gather": 2, "reserves": 1, "min_nodes": 4}}
+    if store == "moto":
+        endpoint = await asyncio.to_thread(request.getfixturevalue, store)
+        tables["store"] = {"url": f"s3://{BUCKET}/{secrets.token_hex(4)}", "endpoint": endpoint}
+    await network.begin(**tables)
+    results = await asyncio.gather(*(network.node() for _ in range(4)))
+    assert {result.fingerprint for result in results} == {await network.verify()}
+    rounds = (await network.records())[1:]
+    for record in rounds:
+        assert sorted(verdict.outcome for verdict in record.verdicts) == ["gathered", "gathered", "spare"]
+    assert len({verdict.node for record in rounds for verdict in record.verdicts}) == 4
+    assert (rounds[-1].samples, rounds[-1].data.cursor) == (4 * 2 * 8, 4 * 2 * 8 + 8)
+
+
+async def test_a_lone_node_teaches_every_tensor_and_the_export_is_that_model(network, tmp_path):
+    await network.begin(rounds={"total": 16}, model={"tie_word_embeddings": True})
+    await export_run(network.invite.text(), tmp_path / "first")
+    result = await network.node()
+    await network.verify()
+    losses = [Evaluation.peek(path.read_bytes()).loss for path in sorted(network.path.glob("store/evaluations/*"))]
+    assert losses[-1] < losses[0] - 1
+    await export_run(network.invite.text(), tmp_path / "last")
+    first, last = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("first", "last"))
+    assert weights_over(trainable(last)).fingerprint() == result.fingerprint
+    assert last.lm_head.weight is last.model.embed_tokens.weight
+    assert not any(map(torch.equal, first.parameters(), last.parameters()))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "last")
+    prompt = tokenizer("thé\n 🙂", return_tensors="pt")
+    assert (prompt.input_ids[0].tolist(), tokenizer.eos_token_id) == (list("thé\n 🙂".encode()), 256)
+    assert tokenizer.decode(last.generate(**prompt, max_new_tokens=2)[0]).startswith("thé\n 🙂")
+
+
+async def test_another_architecture_trains(network):
+    await network.begin(model={"model_type": "qwen3", "num_key_value_heads": 1, "head_dim": 8})
+    assert (await network.node()).fingerprint == await network.verify()
+
+
+async def test_nodes_join_mid_round_after_everyone_left_and_after_the_end(network):
+    await network.begin(rounds={"total": 5})
+    puppet = await network.puppet()
+    for _ in range(2):
+        await puppet.contribute()
+    work = await puppet.work()
+    early = network.node("early")
+    await network.until(lambda status: "standing by" in [node.activity for node in status.nodes])
+    early.cancel()
+    await network.until(lambda status: "away" in [node.activity for node in status.nodes])
+    puppet.heartbeat.cancel()
+    await puppet.contribute(work)
+    await puppet.connection.call(Leave(), Done)
+    finisher = await network.node()
+    assert finisher == await network.node() == await network.node("early")
+    assert finisher.fingerprint == await network.verify()
+
+
+async def test_a_diverging_node_withdraws_and_then_stops(network):
+    await network.begin(rounds={"total": 10}, inner={"lr": 1e6, "weight_decay": 1e30, "warmup_steps": 0})
+    with pytest.raises(UpdateError, match="diverged 3 rounds in a row"):
+        await network.node()
+    await network.until(lambda status: status.round >= 3)
+    genesis, *rounds = await network.records()
+    assert [record.verdicts[0].outcome for record in rounds[:3]] == ["withdrew"] * 3
+    assert {(record.fingerprint, record.step) for record in rounds} == {(genesis.fingerprint, 0)}

@@ -1,0 +1,91 @@
+"""What the coordinator makes of good, bad and missing work."""
+
+import asyncio
+
+import pytest
+
+from sparseloco.errors import RefusedError
+from sparseloco.protocol.records import Commitment
+from sparseloco.tasks import cancel
+from tests.support.tensors import noise, payload_of
+
+
+async def seated(network, count, **rules):
+    await network.begin(rounds={"min_nodes": count} | rules)
+    puppets = [await network.puppet() for _ in range(count)]
+    return list(zip(puppets, await asyncio.gather(*(puppet.work() for puppet in puppets)), strict=True))
+
+
+async def test_each_bad_payload_is_named_and_the_good_one_still_counts(network):
+    (good, work), *bad = await seated(network, 6, total=1)
+    payload = good.payload()
+    cases = {
+        "truncated": payload[:-5],
+        "altered": payload[:-1] + bytes([payload[-1] ^ 1]),
+        "other tensor names or shapes": payload_of(noise({"w": (64, 64)}, 0)),
+        "the run allows 128": good.payload(top_k=129),
+        "magic": b"not a payload at all, but long enough",
+    }
+    for (puppet, seat), data in zip(bad, cases.values(), strict=True):
+        await puppet.upload(seat, data)
+        await puppet.commit(seat, data)
+    await good.contribute(work)
+    assert (await good.verdict(work)).outcome == "gathered"
+    for (puppet, seat), cause in zip(bad, cases, strict=True):
+        verdict = await puppet.verdict(seat)
+        assert (verdict.outcome, cause in verdict.reason, puppet.verdicts) == ("invalid", True, [verdict])
+    assert good.replica.weights.fingerprint() == await network.verify()
+
+
+async def test_a_node_is_not_blamed_for_bytes_that_are_missing_or_not_the_ones_it_signed(network):
+    (missing, first), (swapped, second) = await seated(network, 2)
+    await swapped.upload(second, swapped.payload())
+    (stored,) = (path for path in (network.path / "store/payloads").rglob("*") if path.is_file())
+    stored.write_bytes(b"damaged in the store")
+    await swapped.commit(second, swapped.payload())
+    await missing.commit(first, missing.payload())
+    assert (await missing.verdict(first)).outcome == (await swapped.verdict(second)).outcome == "unreadable"
+
+
+async def test_uploads_and_commitments_outside_the_rules_are_refused(network):
+    ((puppet, work),) = await seated(network, 1)
+    with pytest.raises(RefusedError, match="oversized"):
+        await puppet.upload(work, bytes(1 << 20))
+    await puppet.upload(work, puppet.payload())
+    with pytest.raises(RefusedError, match="already announced"):
+        await puppet.upload(work, b"other")
+    for field in ("previous", "run", "node"):
+        with pytest.raises(RefusedError, match="another node, run or round"):
+            await puppet.commit(work, puppet.payload(), **{field: bytes(32)})
+    await puppet.commit(work, puppet.payload(), puppet.payload())
+    assert (await puppet.verdict(work)).reason == "it has 2 segments where 1 belong"
+
+
+async def test_a_late_nodes_data_is_given_out_again(network):
+    ((puppet, work),) = await seated(network, 1, deadline=0.5, total=1000)
+    assert (await puppet.verdict(work)).outcome == "late"
+    assert (await puppet.work()).ranges == work.ranges
+    assert (puppet.participant.record.step, puppet.participant.record.samples) == (0, 0)
+
+
+async def test_heartbeats_keep_a_busy_nodes_seat_while_a_silent_one_loses_it(network):
+    (busy, work), (silent, _) = await seated(network, 2, silence=3)
+    await cancel(silent.heartbeat)
+    await network.until(lambda status: "away" in [node.activity for node in status.nodes])
+    await busy.contribute(work)
+    assert (await busy.verdict(work)).outcome == "gathered"
+    outcomes = {verdict.node: verdict.outcome for verdict in (await network.records())[1].verdicts}
+    assert outcomes[silent.id] == "absent"
+
+
+async def test_an_outsized_update_is_clipped_to_the_median(network):
+    seats = await seated(network, 3, total=1)
+    for (puppet, work), scale in zip(seats, (0.01, 0.02, 20), strict=True):
+        await puppet.contribute(work, scale)
+    await network.verify()
+    factors = {
+        Commitment.peek(part.commitment).node: part.factors for part in (await network.records())[1].contributions
+    }
+    small, middle, huge = (factors[puppet.id] for puppet, _ in seats)
+    assert "lm_head.weight" not in small | middle
+    assert huge["lm_head.weight"] == pytest.approx(0.001, rel=0.1)

@@ -1,0 +1,124 @@
+import asyncio
+import secrets
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+
+from sparseloco.errors import ConflictError, CorruptObjectError, StoreError, StoreUnavailableError
+from sparseloco.protocol.messages import Link
+from sparseloco.protocol.wire import Blob
+from sparseloco.serving import bind, serve, url_of
+from sparseloco.storage.folder import FolderStore
+from sparseloco.storage.s3 import S3Store
+from sparseloco.storage.source import PatientStore, fetch_blob
+from sparseloco.storage.transfers import Transfers, new_session
+from tests.support.servers import BUCKET, free_port
+
+
+@pytest.fixture
+def store(quirks):
+    return PatientStore(S3Store(f"s3://{BUCKET}/{secrets.token_hex(4)}", endpoint=quirks.url), 60)
+
+
+@pytest.mark.parametrize("conditional", ["ignored", "refused"])
+async def test_a_store_without_create_if_absent_is_found_out_and_still_not_overwritten(quirks, store, conditional):
+    quirks.conditional = conditional
+    assert not await store.call(store.store.probe)
+    await store.create("ledger/1", b"first")
+    with pytest.raises(ConflictError):
+        await store.create("ledger/1", b"other")
+    assert "If-None-Match" not in store.store.write_link("payloads/1", 1, bytes(16)).headers
+
+
+async def test_a_write_whose_reply_was_lost_is_no_conflict(quirks, store):
+    quirks.replies_to_lose = 1
+    await store.create("ledger/1", b"first")
+    assert (quirks.replies_to_lose, await store.fetch("ledger/1", 5)) == (0, b"first")
+
+
+async def test_throttling_is_waited_out(quirks, store):
+    quirks.fails = lambda _: quirks.failures < 3
+    await store.create("ledger/1", b"first")
+    assert (quirks.failures, await store.list("ledger/")) == (3, ["ledger/1"])
+
+
+def test_a_listing_goes_past_its_first_page(moto):
+    store = S3Store(f"s3://{BUCKET}/{secrets.token_hex(4)}", endpoint=moto)
+    names = [f"ledger/{number:04}" for number in range(1003)]
+    for name in names:
+        store.create(name, b"x")
+    assert store.list("ledger/") == names
+
+
+def test_setup_mistakes_name_their_cause(moto, monkeypatch):
+    with pytest.raises(StoreError, match="bucket 'nowhere' does not exist"):
+        S3Store("s3://nowhere/run", endpoint=moto).probe()
+    with pytest.raises(StoreUnavailableError, match="does not answer"):
+        S3Store("s3://runs/run", endpoint=f"http://127.0.0.1:{free_port()}").probe()
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(StoreError, match="needs AWS_ACCESS_KEY_ID"):
+        S3Store("s3://runs/run", endpoint=moto).probe()
+
+
+def test_a_wrong_secret_is_named(minio, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(StoreError, match="SignatureDoesNotMatch"):
+        S3Store("s3://runs/run", endpoint=minio).probe()
+
+
+def test_links_are_signed_for_the_endpoint_that_nodes_see(moto):
+    store = S3Store(f"s3://{BUCKET}/run", endpoint=moto, public_endpoint="http://127.0.0.2:9000")
+    assert store.probe()
+    assert store.read_link("data/1").url.startswith("http://127.0.0.2:9000/runs/run/data/1?")
+
+
+async def test_bytes_that_do_not_match_their_digest_are_refused(tmp_path):
+    store = PatientStore(FolderStore(tmp_path), 0)
+    await store.create("data/1", b"other")
+    with pytest.raises(CorruptObjectError, match="SHA-256"):
+        await fetch_blob(store, "data/1", Blob.of(b"first"))
+
+
+@asynccontextmanager
+async def transfers_to(handler, stall_seconds):
+    with bind("127.0.0.1:0") as listener:
+        async with new_session() as session, serve([web.route("*", "/it", handler)], listener):
+            yield Transfers(session, url_of(listener), stall_seconds)
+
+
+async def test_a_stalled_transfer_fails_in_either_direction():
+    async def stall(request):
+        if request.method == "GET":
+            response = web.StreamResponse()
+            await response.prepare(request)
+            await response.write(b"start")
+        await asyncio.Event().wait()
+
+    async with transfers_to(stall, 0.3) as transfers:
+        with pytest.raises(StoreUnavailableError, match="stalled"):
+            await transfers.download(Link(url="it"), "it", 100)
+        with pytest.raises(StoreUnavailableError, match="stalled"):
+            await transfers.upload(Link(url="it"), "it", bytes(32 << 20))
+
+
+async def test_a_slow_transfer_that_keeps_moving_outlasts_the_stall_limit():
+    async def trickle(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        for _ in range(50):
+            await response.write(b"x")
+            await asyncio.sleep(0.05)
+        return response
+
+    async with transfers_to(trickle, 2) as transfers:
+        assert await transfers.download(Link(url="it"), "it", 100) == b"x" * 50
+
+
+async def test_a_redirect_is_not_followed():
+    async def redirect(_):
+        raise web.HTTPFound("/elsewhere")
+
+    async with transfers_to(redirect, 30) as transfers:
+        with pytest.raises(StoreError, match="answered 302"):
+            await transfers.download(Link(url="it"), "it", 100)

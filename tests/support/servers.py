@@ -1,0 +1,93 @@
+"""Real servers on loopback."""
+
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import boto3
+import pytest
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.support.waiting import wait_for
+
+ACCESS_KEY = "test-access"
+SECRET_KEY = "test-secret-key"
+BUCKET = "runs"
+
+_PORTS = iter(random.Random(os.getpid()).sample(range(20000, 32000), 2000))
+
+
+def free_port():
+    """From below the range that outgoing connections draw on, so that it stays free."""
+    for port in _PORTS:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no port is free")
+
+
+def program(name):
+    if found := shutil.which(name):
+        return found
+    end = pytest.fail if os.environ.get("SPARSELOCO_REQUIRE_SERVERS") else pytest.skip
+    return end(f"{name} is not on PATH")
+
+
+@contextmanager
+def running(command, folder, is_ready, **environment):
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=os.environ | environment)
+    try:
+        wait_for(lambda: process.poll() is not None or is_ready())
+        assert process.poll() is None, (folder / "log").read_text()
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def _s3(command, port, folder, **environment):
+    endpoint = f"http://127.0.0.1:{port}"
+    client = boto3.client("s3", endpoint_url=endpoint, config=Config(retries={"total_max_attempts": 1}))
+
+    def takes_writes():
+        with suppress(BotoCoreError, ClientError):
+            client.create_bucket(Bucket=BUCKET)
+        with suppress(BotoCoreError, ClientError):
+            client.head_bucket(Bucket=BUCKET)
+            return client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
+
+    with running(command, folder, takes_writes, **environment):
+        yield endpoint
+
+
+def moto(folder):
+    port = free_port()
+    return _s3([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, folder)
+
+
+def seaweedfs(folder):
+    credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+    identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    command = [program("weed"), "server", "-s3", "-s3.config=s3.json", "-dir=.", "-master.telemetry=false"]
+    command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"]
+    command += ["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
+    return _s3([*command, *(f"-{name}={port}" for name, port in ports.items())], ports["s3.port"], folder)
+
+
+def minio(folder):
+    port = free_port()
+    command = [program("minio"), "server", "data", "--address", f"127.0.0.1:{port}", "--certs-dir", "certs"]
+    keys = {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
+    return _s3(command, port, folder, MINIO_UPDATE="off", MINIO_BROWSER="off", **keys)

@@ -1,0 +1,24 @@
+"""Waiting on a condition."""
+
+import asyncio
+import inspect
+import time
+
+PATIENCE = 120  # seconds; only a failing test waits this long
+
+
+def wait_for(condition):
+    give_up = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+async def eventually(condition):
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            result = condition()
+            if result := await result if inspect.isawaitable(result) else result:
+                return result
+            await asyncio.sleep(0.02)
