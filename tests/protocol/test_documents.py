@@ -86,7 +86,13 @@ def test_an_invite_survives_being_pasted(pasted):
 
 def test_a_damaged_invite_says_so_and_is_not_echoed():
     text = INVITE.text()
-    for damaged in (text[:-3], text[:40] + text[41:], text[:20] + text[20:].replace("a", "b"), text + "é", "sparseloco1-"):
+    for damaged in (
+        text[:-3],
+        text[:40] + text[41:],
+        text[:20] + text[20:].replace("a", "b"),
+        text + "é",
+        "sparseloco1-",
+    ):
         with pytest.raises(InputError, match=r"^the invite is damaged or cut short; copy all of it again$"):
             Invite.parse(damaged)
     assert "secret" not in repr(INVITE)
