@@ -52,7 +52,7 @@ class Trained:
         ).save_pretrained(folder)
 
     @torch.no_grad()
-    def continue_text(self, prompt: Tensor, count: int, temperature: float = 0.6) -> str:
+    def continue_text(self, prompt: Tensor, count: int, temperature: float = 0.8) -> str:
         tokens, generator = prompt.tolist(), torch.Generator().manual_seed(0)
         for _ in range(count):
             window = torch.tensor([tokens[-self.task.sequence_length :]])
