@@ -18,6 +18,7 @@ LIFELINE = "SPARSELOCO_LIFELINE"  # set for the demo's children, which end when 
 
 def main() -> NoReturn:
     _set_up_output()
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or some built-in architectures would download code
     if os.environ.pop(LIFELINE, None):
         threading.Thread(target=_end_with_standard_input, daemon=True).start()
     try:

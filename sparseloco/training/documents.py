@@ -111,7 +111,9 @@ def _encoding(file: Path) -> str | None:
         for encoding, high, low in (("utf-16-le", start[1::2], start[::2]), ("utf-16-be", start[::2], start[1::2])):
             if 2 * high.count(0) > len(high) and 20 * low.count(0) < len(low):
                 return encoding
-        return None
+        # A stray one, as some exports leave, in what is otherwise UTF-8.
+        if 20 * start.count(0) > len(start) or start.decode(errors="replace").count("\ufffd") > 1:
+            return None
     return None if start.startswith(_BINARY_STARTS) else "utf-8-sig"
 
 

@@ -53,6 +53,10 @@ def test_a_folders_binary_hidden_and_empty_files_are_left_out(tmp_path, caplog):
     assert "b.png" in caplog.text
 
 
+def test_a_stray_nul_does_not_make_text_binary(tmp_path):
+    assert prepared(tmp_path, {"a.txt": f"{TEXT}\0".encode()}) == [f"{TEXT}\0"]
+
+
 def test_a_long_document_loses_nothing_at_the_joins_of_its_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "_PIECE_CHARACTERS", 50)
     text = TEXT * 40 + "é" * 500 + "\nend"
