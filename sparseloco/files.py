@@ -57,7 +57,8 @@ def new_folder(path: Path) -> Iterator[Path]:
     existed = path.exists()
     # Inside the target, which may be a mount point or the working directory and so cannot be renamed over.
     draft = path / f".{secrets.token_hex(8)}.draft"
-    draft.mkdir(parents=True)
+    path.mkdir(parents=True, exist_ok=True)
+    draft.mkdir()
     try:
         yield draft
         for entry in sorted(draft.iterdir()):
@@ -70,6 +71,8 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def try_lock(folder: Path, seconds: float = 0) -> BaseFileLock | None:
     """The folder's lock, held, or None if another process has it. It ends with the process."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, not a folder")
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", thread_local=False)
     try:

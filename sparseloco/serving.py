@@ -17,7 +17,7 @@ def bind(address: str) -> socket.socket:
     """A socket bound to HOST:PORT. It refuses connections until it is served."""
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and len(port) <= 5 and int(port) <= 65535):
-        raise InputError(f"{address!r} is not HOST:PORT, such as 127.0.0.1:8700")
+        raise InputError(f"cannot listen on {address!r}: it is not HOST:PORT, such as 127.0.0.1:8700")
     try:
         found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
         family, kind, _, _, where = min(found, key=lambda entry: entry[0])  # IPv4 where a name has both

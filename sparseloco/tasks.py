@@ -31,7 +31,7 @@ class Stopped(BaseException):
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """Run `main` on uvloop. SIGINT or SIGTERM cancels it and raises Stopped; a second signal kills."""
+    """Run `main` on uvloop. A signal to end cancels it and raises Stopped; a second signal kills."""
     received: list[int] = []
 
     async def guarded() -> T:
@@ -43,7 +43,8 @@ def run(main: Coroutine[Any, Any, T]) -> T:
             signal.signal(number, signal.SIG_DFL)
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        hangs_up = sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])):
             with suppress(NotImplementedError):
                 loop.add_signal_handler(number, stop, number)
         return await task

@@ -20,7 +20,8 @@ def clip_limits(norms: Sequence[Norms], recent: Sequence[Norms]) -> dict[str, fl
         limits[name] = median_low(sent)
         earlier = [past[name] for past in recent[-RECENT_ROUNDS:] if name in past]
         if earlier and len(sent) < _TRUSTED_SENDERS:
-            limits[name] = min(limits[name], _GROWTH * median_high(earlier))
+            usual = median_high(earlier)
+            limits[name] = min(max(limits[name], usual / _GROWTH), _GROWTH * usual)
     return limits
 
 

@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from sparseloco.client.connection import connect
-from sparseloco.coordinator.roster import Roster
 from sparseloco.coordinator.run_folder import RunFolder
 from sparseloco.coordinator.status import stored_status
 from sparseloco.errors import InputError, UnreachableError
@@ -22,7 +21,7 @@ _LAUNCH_SECONDS = 3.0  # for a coordinator that was started an instant ago to ta
 
 
 @asynccontextmanager
-async def open_run(target: str, *, check_roster: bool = False) -> AsyncIterator[Run]:
+async def open_run(target: str) -> AsyncIterator[Run]:
     if invite := _as_invite(target):
         async with connect(invite) as connection:
             yield await Run.open(connection, invite.coordinator)
@@ -30,10 +29,9 @@ async def open_run(target: str, *, check_roster: bool = False) -> AsyncIterator[
     folder = RunFolder(Path(target))
     store = PatientStore(folder.open_store(), _STORE_SECONDS)
     if (await store.catalog()).head is None:
-        raise InputError(f"{store.store.location} holds no run yet; `sparseloco coordinator {target}` begins it")
-    run = await Run.open(store, folder.identity.public)
-    if check_roster:
-        await Roster.load(store, folder.identity)
+        folder.require_not_begun(store.store)
+        raise InputError(f"{store.store.location} holds no run yet; {folder.command()} begins it")
+    run = await folder.open_run(store)
     yield run
 
 
@@ -56,7 +54,7 @@ async def new_invite(path: Path) -> Invite:
     give_up = time.monotonic() + _LAUNCH_SECONDS
     while not (operator := folder.operator_invite()):
         if time.monotonic() > give_up and not folder.is_coordinated():
-            raise InputError(f"no coordinator is running in {path}; start it with `sparseloco coordinator {path}`")
+            raise InputError(f"no coordinator is running in {path}; start it with {folder.command()}")
         await asyncio.sleep(0.1)
     async with connect(operator) as connection:
         address = await connection.call(AddInvite(key=secret.public), Address)

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+import shlex
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
@@ -78,8 +80,8 @@ def init(
         raise InputError("--endpoint needs --store")
     changes = {"rounds": _given(total=rounds), "store": _given(url=store, endpoint=endpoint)}
     dataset = initialize(folder, data, preset, tokenizer, changes)
-    _say(f"Made {folder}, with {dataset.training_tokens:,} tokens to train on.")
-    _say(f"Look over {folder / 'run.toml'}, then start it with: sparseloco coordinator {folder}")
+    _say(f"Made a run with {dataset.training_tokens:,} tokens to train on.")
+    _say(f"Look over {folder / 'run.toml'}, then start it with: sparseloco coordinator {shlex.quote(str(folder))}")
 
 
 @data_app.command()
@@ -98,7 +100,7 @@ def prepare(
         counts = {"documents": dataset.documents, "tokens": tokens, "held_out_tokens": dataset.held_out_tokens}
         print(json.dumps(counts | {"shards": len(dataset.shards), "vocabulary": dataset.vocabulary}))
     else:
-        _say(f"Wrote {tokens:,} tokens from {dataset.documents:,} documents to {out}.")
+        _say(f"Prepared {out} (documents: {dataset.documents:,}, tokens: {tokens:,})")
 
 
 @app.command()
@@ -113,7 +115,7 @@ def coordinator(
     try:
         run(run_coordinator(folder, listen, device))
     except Stopped:
-        logging.getLogger(__name__).info("Stopped. Everything is in the store")
+        logging.getLogger(__name__).info("Stopped. Start it again to carry on")
 
 
 @app.command()
@@ -141,6 +143,8 @@ def node(
 
     if name is not None and not (0 < len(name) <= 64 and name.isprintable()):
         raise InputError("--name takes 1 to 64 printable characters")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", device):
+        raise InputError(f"--device takes auto, cuda, cuda:N, mps or cpu, not {device!r}")
     result = run(run_node(Invite.parse(text), folder, name, metrics, Hardware(device, precision, micro_batch)))
     ended = f"The run ended after round {result.round}, with fingerprint {result.fingerprint}."
     print(json.dumps(asdict(result)) if as_json else ended)
@@ -169,7 +173,7 @@ def verify(target: Target) -> None:
     from sparseloco.cli.replay import verify_run
 
     record = run(verify_run(target))
-    print(f"Verified {record.round} rounds. The fingerprint is {record.fingerprint}.")
+    print(f"Verified up to round {record.round}. The fingerprint is {record.fingerprint}.")
 
 
 @app.command()
@@ -178,7 +182,7 @@ def export(target: Target, out: Annotated[Path, Argument(help="A new folder.")])
     from sparseloco.cli.replay import export_run
 
     record = run(export_run(target, out))
-    _say(f"Saved the model after round {record.round} ({record.fingerprint}) to {out}.")
+    _say(f"Saved the model after round {record.round} ({record.fingerprint}) to {out}")
 
 
 def _given(**settings: object) -> dict[str, Any]:

@@ -7,16 +7,24 @@ import sys
 import threading
 from typing import NoReturn
 
-import typer
-
-from sparseloco.cli.commands import app
 from sparseloco.errors import SparseLocoError, printable
-from sparseloco.tasks import Stopped
 
 LIFELINE = "SPARSELOCO_LIFELINE"  # set for the demo's children, which end when their standard input does
 
 
 def main() -> NoReturn:
+    try:
+        _run_command()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run_command() -> NoReturn:
+    import typer  # here, so that Ctrl-C while these load is quiet too
+
+    from sparseloco.cli.commands import app
+    from sparseloco.tasks import Stopped
+
     _set_up_output()
     os.environ["USE_HUB_KERNELS"] = "NO"  # or some built-in architectures would download code
     if os.environ.pop(LIFELINE, None):
@@ -31,7 +39,7 @@ def main() -> NoReturn:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
     except Stopped as stop:
         sys.exit(stop.exit_code)
-    except (KeyboardInterrupt, typer.Abort):
+    except typer.Abort:
         sys.exit(130)
 
 

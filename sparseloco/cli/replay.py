@@ -21,7 +21,7 @@ _DOWNLOADS_AT_ONCE = 8
 
 
 async def verify_run(target: str) -> Record:
-    async with open_run(target, check_roster=True) as run:
+    async with open_run(target) as run:
         from sparseloco.replica.audit import audit
         from sparseloco.replica.replica import Replica, blank_weights
         from sparseloco.replica.spool import Spool

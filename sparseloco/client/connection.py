@@ -24,7 +24,7 @@ from sparseloco.tasks import retry
 M = TypeVar("M", bound=Model)
 
 FIRST_CONTACT_SECONDS = 15.0
-_CALL_SECONDS = 45.0  # longer than the coordinator holds a poll
+_CALL_SECONDS = 30.0
 _PASSING = (UnreachableError, StoreUnavailableError)
 
 
@@ -40,7 +40,7 @@ class Connection:
         self.transfers = Transfers(session, invite.url)
         self._session = session
         self._invite = invite
-        self._name = name
+        self.name = name
         self._run: bytes | None = None
         self._token: bytes | None = None
         self._counter = itertools.count()
@@ -49,14 +49,15 @@ class Connection:
     async def join(self) -> None:
         await retry(self._session_token, _PASSING, self.patience)
 
-    async def call(self, call: Call, answer: type[M]) -> M:
-        return await retry(partial(self.call_once, call, answer), _PASSING, self.patience)
+    async def call(self, call: Call, answer: type[M], seconds: float = _CALL_SECONDS) -> M:
+        """A try that gets no reply within `seconds` counts as lost."""
+        return await retry(partial(self.call_once, call, answer, seconds), _PASSING, self.patience)
 
-    async def call_once(self, call: Call, answer: type[M]) -> M:
+    async def call_once(self, call: Call, answer: type[M], seconds: float = _CALL_SECONDS) -> M:
         for _ in range(3):
             token = await self._session_token()
             try:
-                return answer.unpack(await self._send(call, token))
+                return answer.unpack(await self._send(call, token, seconds))
             except RefusedError as refusal:
                 outdated = self._token != token  # another call has joined again meanwhile
                 if refusal.code != "rejoin" and not (outdated and refusal.code == "superseded"):
@@ -90,25 +91,25 @@ class Connection:
                 token = messages.Challenge.unpack(await self._post("hello", hello.pack())).token
                 inviter = Identity(self._invite.secret)
                 voucher = inviter.sign(messages.Voucher(sender=self.identity.public, token=token))
-                join = messages.Join(invite=inviter.public, voucher=voucher, name=self._name)
+                join = messages.Join(invite=inviter.public, voucher=voucher, name=self.name)
                 try:
-                    run = messages.Welcome.unpack(await self._send(join, token)).run
+                    welcome = messages.Welcome.unpack(await self._send(join, token))
                 except RefusedError as refusal:
                     if refusal.code != "rejoin":
                         raise
                     raise UnreachableError(f"the coordinator at {self._invite.url} restarted") from None
-                if self._run not in (None, run):
+                if self._run not in (None, welcome.run):
                     raise ProtocolError(f"the coordinator at {self._invite.url} now serves another run")
-                self._run, self._token = run, token
+                self._run, self.name, self._token = welcome.run, welcome.name, token
             return self._token
 
-    async def _send(self, call: Call, token: bytes) -> bytes:
+    async def _send(self, call: Call, token: bytes, seconds: float = _CALL_SECONDS) -> bytes:
         sender, counter = self.identity.public, next(self._counter)
         request = Request(sender=sender, token=token, counter=counter, route=call.route, body=call.pack())
-        return await self._post(call.route, self.identity.sign(request))
+        return await self._post(call.route, self.identity.sign(request), seconds)
 
-    async def _post(self, route: str, sent: bytes) -> bytes:
-        envelope = await self._exchange(route, sent)
+    async def _post(self, route: str, sent: bytes, seconds: float = _CALL_SECONDS) -> bytes:
+        envelope = await self._exchange(route, sent, seconds)
         try:
             reply = Reply.open(envelope, self.coordinator)
             if reply.request != sha256(sent):
@@ -123,11 +124,11 @@ class Connection:
             raise RefusedError(reply.refusal, f"the coordinator refused: {reply.reason}")
         return reply.body
 
-    async def _exchange(self, route: str, sent: bytes) -> bytes:
+    async def _exchange(self, route: str, sent: bytes, seconds: float) -> bytes:
         url = URL(f"{self._invite.url.rstrip('/')}/v1/{route}")
         try:
             async with (
-                asyncio.timeout(_CALL_SECONDS),
+                asyncio.timeout(seconds),
                 self._session.post(
                     url, data=sent, headers={"Content-Type": CONTENT_TYPE}, allow_redirects=False, proxy=proxy_for(url)
                 ) as response,

@@ -53,11 +53,11 @@ class Participant:
 
     async def catch_up(self) -> None:
         """Gather and apply every sealed round that the weights lack."""
+        self._presence.report(self.replica.sequence)
         while self.replica.sequence < self._presence.news.head:
             await self._advance()  # before any shortcut, because this record has the verdict on the last work
             await self._take_shortcut()
-            self._presence.applied = self.replica.sequence
-        self._presence.applied = self.replica.sequence
+            self._presence.report(self.replica.sequence)
 
     async def next_work(self) -> Work | None:
         """This node's work on its present weights, or None once there is a round to catch up with."""
@@ -66,9 +66,7 @@ class Participant:
             fresh = news.work is not None and news.work.attempt != self._answered
             return news.head > self.replica.sequence or (fresh and news.head == self.replica.sequence)
 
-        if not calls_for_action(self._presence.news):
-            await self._presence.report()
-            await self._presence.until(calls_for_action)
+        await self._presence.until(calls_for_action)
         news = self._presence.news
         return news.work if news.head == self.replica.sequence else None
 
@@ -148,6 +146,6 @@ class Participant:
             return (sequence - self.replica.sequence) * round_bytes > 4 * self.replica.weights.layout.size
 
         if pays(self._presence.news.head):
-            checkpoints = (await self._connection.catalog()).checkpoints
-            if checkpoints and pays(max(checkpoints)):
+            checkpoints = sorted(set((await self._connection.catalog()).checkpoints) - self.replica.unusable)
+            if checkpoints and pays(checkpoints[-1]):
                 await self.replica.restore(checkpoints)

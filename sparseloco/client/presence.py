@@ -6,31 +6,48 @@ from typing import NoReturn
 
 from sparseloco.client.connection import Connection
 from sparseloco.protocol.messages import News, Poll
+from sparseloco.tasks import race
+
+_FIRST_HOLD = 10.0  # seconds
 
 
 class Presence:
     def __init__(self, connection: Connection) -> None:
-        self.news = News(head=0, work=None)
-        self.applied: int | None = None  # the last record in this node's weights
+        self.news = News(head=0, work=None, hold=_FIRST_HOLD)
+        self._applied: int | None = None
         self._connection = connection
         self._changed = asyncio.Condition()
+        self._moved = asyncio.Event()
 
     async def keep(self) -> NoReturn:
-        while True:
-            news = await self._poll(wait=True)
-            async with self._changed:
-                self.news = news
-                self._changed.notify_all()
+        await race(self._listen(), self._tell())
+        raise AssertionError("neither ends but by an error")
 
-    async def report(self) -> None:
-        """Send `applied` now, without waiting for the standing poll to come round."""
-        await self._poll(wait=False)
+    def report(self, applied: int) -> None:
+        """Pass on the last record in this node's weights, without waiting for the standing poll to come round."""
+        if applied != self._applied:
+            self._applied = applied
+            self._moved.set()
 
     async def until(self, holds: Callable[[News], bool]) -> None:
         async with self._changed:
             await self._changed.wait_for(lambda: holds(self.news))
 
+    async def _listen(self) -> None:
+        wait = False  # the first reply says how long polls are held
+        while True:
+            news, wait = await self._poll(wait), True
+            async with self._changed:
+                self.news = news
+                self._changed.notify_all()
+
+    async def _tell(self) -> None:
+        while True:
+            await self._moved.wait()
+            self._moved.clear()
+            await self._poll(wait=False)
+
     async def _poll(self, wait: bool) -> News:
         attempt = self.news.work.attempt if self.news.work else None
-        poll = Poll(applied=self.applied, head=self.news.head, attempt=attempt, wait=wait)
-        return await self._connection.call(poll, News)
+        poll = Poll(applied=self._applied, head=self.news.head, attempt=attempt, wait=wait)
+        return await self._connection.call(poll, News, seconds=2 * self.news.hold)

@@ -74,7 +74,8 @@ class Api:
             await roster.add_member(Member(node=request.sender, name=join.name, invite=join.invite))
         role = "node" if join.name is not None else "operator" if operator else "reader"
         self._sessions.start(request.sender, request.token, request.counter, role, time.monotonic())
-        return messages.Welcome(run=self._calls.run.id)
+        name = roster.members[request.sender].name if role == "node" else None
+        return messages.Welcome(run=self._calls.run.id, name=name)
 
 
 async def _reply(digest: bytes, answer: Awaitable[Model]) -> Reply:

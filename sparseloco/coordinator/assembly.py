@@ -14,14 +14,14 @@ from sparseloco.coordinator.keeper import Keeper
 from sparseloco.coordinator.metrics import CoordinatorMetrics, StatusCollector
 from sparseloco.coordinator.roster import Roster
 from sparseloco.coordinator.run_folder import CONFIG, RunFolder
-from sparseloco.errors import InputError, MissingObjectError, ProtocolError
+from sparseloco.errors import MissingObjectError, ProtocolError
 from sparseloco.protocol.records import Opening
 from sparseloco.replica.replica import Replica, weights_over
 from sparseloco.replica.spool import Spool
 from sparseloco.serving import monitoring_routes, serve, url_of
 from sparseloco.storage import keys
 from sparseloco.storage.folder import FolderStore
-from sparseloco.storage.source import PatientStore, Run, fetch_document
+from sparseloco.storage.source import PatientStore, fetch_document
 from sparseloco.storage.store import Store
 from sparseloco.tasks import compute
 from sparseloco.training.devices import choose_device, home_of_shared_weights
@@ -52,7 +52,7 @@ async def coordinate(
     async with serve(routes + (store.routes() if isinstance(store, FolderStore) else []), listener):
         folder.announce(url_of(listener))
         record = replica.head.record
-        log.info("Serving round %d of %d at %s", record.round, record.settings.rounds.total, public_url)
+        log.info("Serving round %d of %d at %s", record.round, record.last_round, public_url)
         await conductor.run()
 
 
@@ -60,18 +60,17 @@ async def _load_keeper(folder: RunFolder, store: PatientStore, device_name: str)
     device = await compute(home_of_shared_weights, choose_device(device_name))
     catalog = await store.catalog()
     if catalog.head is None:
+        folder.require_not_begun(store.store)
         await begin_run(folder, store)
-    try:
-        run = await Run.open(store, folder.identity.public)
-    except ProtocolError as error:
-        raise InputError(f"{store.store.location} holds another key's run, or a damaged one: {error}") from None
+    run = await folder.open_run(store)
+    folder.note_begun(run)
     task = Task.unpack(run.spec.task)
     model = await compute(build_model, task, device)
     replica = Replica(run, weights_over(trainable(model)), Spool(folder.path / "spool"))
     await replica.load_latest()
     settings = replica.head.record.settings
-    if settings != folder.config.settings:
-        log.warning("%s differs from the ledger, whose settings stay in force", CONFIG)
+    if edited := folder.config.edits(settings):
+        log.warning("The run has begun, so what %s says of %s has no effect", CONFIG, ", ".join(edited))
     held_out = await Samples(task, store).held_out(settings.rounds.evaluate_samples)
     return Keeper(replica, model, held_out, store, folder.identity, catalog)
 

@@ -2,7 +2,7 @@
 
 import time
 
-from sparseloco.coordinator import rounds
+from sparseloco.coordinator import events
 from sparseloco.coordinator.checks import require_size
 from sparseloco.coordinator.conductor import Conductor
 from sparseloco.coordinator.roster import Roster
@@ -15,6 +15,7 @@ from sparseloco.protocol.wire import Model
 from sparseloco.storage import keys
 from sparseloco.storage.source import PatientStore
 
+_VERSIONS = 3  # of one segment: a restarted node trains anew, but no seat may fill the store
 _ANYONE = ("node", "reader", "operator")
 ROLES: dict[type[Call], tuple[str, ...]] = {
     messages.Poll: ("node",),
@@ -39,7 +40,7 @@ class Calls:
         self._store = store
         self._public_url = public_url
         self._attempt = b""
-        self._uploads: dict[tuple[bytes, int], messages.Upload] = {}  # in that attempt, by node and segment
+        self._uploads: dict[tuple[bytes, int], set[messages.Upload]] = {}  # in that attempt, by node and segment
 
     async def answer(self, sender: bytes, call: Call) -> Model:
         tell, head = self._conductor.tell, self._machine.head.record.sequence
@@ -64,11 +65,11 @@ class Calls:
                 claim = Commitment.open(envelope, sender)
                 if (claim.node, claim.run, claim.previous) != (sender, self.run.id, self._machine.head.digest):
                     raise RefusedError("closed", "the commitment is for another node, run or round")
-                tell(rounds.Committed(sender, claim.attempt, envelope))
+                tell(events.Committed(sender, claim.attempt, envelope))
             case messages.Withdraw(attempt=attempt, reason=reason):
-                tell(rounds.Withdrew(sender, attempt, reason))
+                tell(events.Withdrew(sender, attempt, reason))
             case messages.Leave():
-                tell(rounds.Left(sender))
+                tell(events.Left(sender))
         return Done()
 
     def status(self) -> Status:
@@ -82,7 +83,11 @@ class Calls:
         require_size(self._keeper.replica.weights.layout, upload.segment, upload.blob, head.settings.outer.top_k)
         if self._attempt != upload.attempt:
             self._attempt, self._uploads = upload.attempt, {}
-        if self._uploads.setdefault((node, upload.segment), upload) != upload:  # or a seat could fill the store
-            raise RefusedError("denied", f"other bytes were already announced for segment {upload.segment}")
+        announced = self._uploads.setdefault((node, upload.segment), set())
+        announced.add(upload)
+        if len(announced) > _VERSIONS:
+            reason = f"it began more than {_VERSIONS} different uploads of segment {upload.segment}"
+            self._conductor.tell(events.Withdrew(node, upload.attempt, reason))
+            raise RefusedError("closed", reason)
         key = keys.upload(head.sequence + 1, upload.attempt, node, upload.segment, upload.blob)
         return await self._store.call(self._store.store.write_link, key, upload.blob.size, upload.md5)

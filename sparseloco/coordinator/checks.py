@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from sparseloco.algorithm.aggregation import measure
 from sparseloco.algorithm.layout import Layout
 from sparseloco.algorithm.segment_format import Segment, max_segment_bytes
-from sparseloco.coordinator.rounds import Valid
 from sparseloco.errors import PayloadError, StoreError, printable
+from sparseloco.protocol.accounts import Valid
 from sparseloco.protocol.records import Commitment, Sealed, Verdict
 from sparseloco.protocol.wire import Blob
 from sparseloco.replica.replica import Replica
@@ -41,7 +41,7 @@ class Checker:
             for index, segment in enumerate(claim.segments):
                 require_size(layout, index, segment, top_k)
                 key = keys.upload(sequence, claim.attempt, claim.node, index, segment)
-                await spool.fetch(self.store, sequence, key, segment)
+                await spool.download(self.store, sequence, key, segment)
             norms = await compute(measure, self.replica.weights, read_within_k)
             for segment in claim.segments if self.keep else ():
                 data = await asyncio.to_thread(spool.get, sequence, segment)

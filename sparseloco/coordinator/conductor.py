@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from sparseloco.coordinator import rounds
+from sparseloco.coordinator import events, rounds
 from sparseloco.coordinator.checks import Checker
 from sparseloco.coordinator.keeper import Keeper
 from sparseloco.coordinator.metrics import CoordinatorMetrics
@@ -61,36 +61,42 @@ class Conductor:
                     self._tasks.remove(task)
                     if not task.cancelled():
                         task.result()
-                self.tell(rounds.Tick())
+                self.tell(events.Tick())
                 await asyncio.sleep(_TICK_SECONDS)
         except ConflictError as error:
             raise ConflictError(f"another coordinator is writing to this run, so this one stops: {error}") from None
         finally:
             await cancel(*self._tasks)
 
-    def tell(self, event: rounds.Event) -> None:
+    def tell(self, event: events.Event) -> None:
         for effect in self.machine.handle(event, time.monotonic()):
             match effect:
-                case rounds.Open(opening):
+                case events.Open(opening):
                     self._start(self._open(opening))
-                case rounds.Check():
+                case events.Check():
                     self._checks.append(self._start(self._check(effect)))
-                case rounds.Seal():
+                case events.Seal():
                     self._start(self._seal(effect))
-        if isinstance(event, rounds.Opened | rounds.Published):
+        if isinstance(event, events.Opened | events.Published):
             self._news.set()
             self._news = asyncio.Event()
 
     async def poll(self, node: bytes, poll: Poll) -> News:
-        self.tell(rounds.Heard(node, poll.applied))
+        self.tell(events.Heard(node, poll.applied))
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(_LONGEST_POLL, self.machine.head.record.settings.rounds.silence / 3)):
+            async with asyncio.timeout(self._hold):
                 while poll.wait and self._is_known(self._news_for(node), poll):
                     await self._news.wait()
         return self._news_for(node)
 
     def _news_for(self, node: bytes) -> News:
-        return News(head=self.machine.head.record.sequence, work=self.machine.work_for(node, time.monotonic()))
+        work = self.machine.work_for(node, time.monotonic())
+        return News(head=self.machine.head.record.sequence, work=work, hold=self._hold)
+
+    @property
+    def _hold(self) -> float:
+        # Short enough for a node to notice a lost poll, and send another, before it counts as gone.
+        return min(_LONGEST_POLL, self.machine.head.record.settings.rounds.silence / 4)
 
     @staticmethod
     def _is_known(news: News, poll: Poll) -> bool:
@@ -108,19 +114,19 @@ class Conductor:
     async def _open(self, opening: Opening) -> None:
         await self._store.create(keys.opening(self.machine.head.record.sequence + 1), self._identity.sign(opening))
         self._opened = time.monotonic()
-        self.tell(rounds.Opened(opening, _new_attempt()))
+        self.tell(events.Opened(opening, _new_attempt()))
 
-    async def _check(self, check: rounds.Check) -> None:
+    async def _check(self, check: events.Check) -> None:
         async with self._turns:
             result = await self._checker.check(check.head, check.commitment)
-        self.tell(rounds.Checked(Commitment.peek(check.commitment).attempt, result))
+        self.tell(events.Checked(Commitment.peek(check.commitment).attempt, result))
 
-    async def _seal(self, decision: rounds.Seal) -> None:
+    async def _seal(self, decision: events.Seal) -> None:
         await cancel(*self._checks)  # of spare payloads
         self._checks.clear()
         async with self._weights:
             sealed = await self.keeper.seal(decision)
-            self.tell(rounds.Published(sealed))
+            self.tell(events.Published(sealed))
             record = sealed.record
             self._metrics.count_round(record, time.monotonic() - self._opened)
             tally = Counter(verdict.outcome for verdict in record.verdicts)
@@ -128,7 +134,7 @@ class Conductor:
             log.info(
                 "Round %d of %d is sealed (%s): %s",
                 record.round,
-                record.settings.rounds.total,
+                record.last_round,
                 record.fingerprint,
                 said,
             )

@@ -37,6 +37,12 @@ def _require_url(text: str) -> str:
     return text
 
 
+def _require_place(text: str) -> str:
+    if not text or (text.lower().startswith("s3:") and not text.startswith("s3://")):
+        raise ValueError("expected s3://BUCKET/PREFIX or a folder")
+    return text
+
+
 OptionalUrl = Annotated[str, AfterValidator(_require_url)]
 
 
@@ -53,8 +59,8 @@ class ServerSection(Model):
 
 
 class StoreSection(Model):
-    url: str = Field(
-        default="store", min_length=1, description="s3://BUCKET/PREFIX, or a folder that the coordinator serves."
+    url: Annotated[str, AfterValidator(_require_place)] = Field(
+        default="store", description="s3://BUCKET/PREFIX, or a folder that the coordinator serves."
     )
     endpoint: OptionalUrl = Field(default="", description="For S3 other than AWS. AWS_ENDPOINT_URL does the same.")
     public_endpoint: OptionalUrl = Field(default="", description="The endpoint as nodes reach it, if that differs.")
@@ -80,6 +86,15 @@ class RunConfig(Settings):
     @property
     def settings(self) -> Settings:
         return Settings(rounds=self.rounds, inner=self.inner, outer=self.outer)
+
+    def edits(self, in_force: Settings) -> list[str]:
+        """The settings that this file states, and that differ from those in force."""
+        return [
+            f"{name}.{key}"
+            for name, section in self.settings
+            for key in sorted(section.model_fields_set)
+            if getattr(section, key) != getattr(getattr(in_force, name), key)
+        ]
 
 
 def parse_config(tables: dict[str, Any], origin: object) -> RunConfig:

@@ -28,6 +28,8 @@ _UPLOADS_AT_ONCE = 8
 async def begin_run(folder: RunFolder, store: PatientStore) -> None:
     config = folder.config
     data = folder.path / Path(config.data.path).expanduser()
+    if not data.exists():
+        raise InputError(f"{store.store.location} holds no run, and there is no {data} to begin one from")
     dataset = Dataset.read(data)
     dataset.require_enough()
     length = config.data.sequence_length

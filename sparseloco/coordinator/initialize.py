@@ -12,7 +12,7 @@ from sparseloco.files import new_folder
 from sparseloco.storage.keyfile import ensure_key
 from sparseloco.storage.s3 import split_url
 from sparseloco.training.prepare import prepare
-from sparseloco.training.task import MANIFEST, Dataset
+from sparseloco.training.task import HELD_OUT, Dataset
 
 
 def initialize(
@@ -27,8 +27,10 @@ def initialize(
         raise InputError(f"there is no preset {preset!r}; choose from {', '.join(PRESETS)}")
     tables = {name: dict(table) for name, table in PRESETS[preset].tables.items()}
     tables["run"] = {"name": printable(path.resolve().name, 64) or "run"}
-    prepared = len(data) == 1 and (data[0] / MANIFEST).is_file()
+    prepared = any((source / HELD_OUT).is_file() for source in data)
     if prepared:
+        if len(data) > 1:
+            raise InputError("a prepared folder cannot be mixed with other data; prepare all the text together")
         if tokenizer:
             raise InputError(f"{data[0]} is already tokenized, so --tokenizer does not apply")
         tables["data"]["path"] = str(data[0].resolve())

@@ -6,17 +6,17 @@ import math
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sparseloco.algorithm.clipping import RECENT_ROUNDS, clip_factors, clip_limits
-from sparseloco.coordinator.rounds import Seal
-from sparseloco.protocol.data_ledger import count_samples
+from sparseloco.coordinator.events import Seal
+from sparseloco.coordinator.status import newest_evaluation
+from sparseloco.protocol.accounts import close_round
 from sparseloco.protocol.messages import Catalog
-from sparseloco.protocol.records import Checkpoint, Contribution, Evaluation, Record, Sealed
+from sparseloco.protocol.records import Checkpoint, Evaluation, Sealed
 from sparseloco.protocol.signing import Identity
 from sparseloco.protocol.wire import sha256
 from sparseloco.replica.checkpoints import write_shards
 from sparseloco.replica.replica import Replica
 from sparseloco.storage import keys
-from sparseloco.storage.source import PatientStore, fetch_document
+from sparseloco.storage.source import PatientStore
 from sparseloco.tasks import compute
 from sparseloco.training.trainer import mean_loss
 
@@ -46,40 +46,13 @@ class Keeper:
 
     async def resume(self) -> None:
         """Do whatever a stop left undone for the newest record."""
-        if self.evaluations:
-            key = keys.evaluation(self.evaluations[-1])
-            self.evaluation = await fetch_document(self._store, key, Evaluation, self._identity.public)
+        self.evaluation = await newest_evaluation(self.replica.run, self.evaluations)
         await self._look_after()
 
     async def seal(self, decision: Seal) -> Sealed:
         """Write the round's record, which is its commit point. The weights do not move yet."""
-        before = self.replica.head.record
-        seats = {seat.node: seat.ranges for seat in decision.opening.seats}
-        norms = [valid.norms for valid in decision.gathered]
-        limits = clip_limits(norms, before.limits) if before.settings.outer.clip else {}
-        contributions = tuple(
-            Contribution(
-                commitment=valid.commitment,
-                weight=count_samples(seats.pop(valid.node)),
-                factors=clip_factors(valid.norms, limits),
-                kept=valid.kept,
-            )
-            for valid in decision.gathered
-        )
-        record = Record(
-            kind="round",
-            sequence=before.sequence + 1,
-            previous=self.replica.head.digest,
-            settings=before.settings,
-            round=before.round + 1,
-            step=before.step + (before.settings.inner.steps if contributions else 0),
-            samples=before.samples + sum(part.weight for part in contributions),
-            data=decision.opening.data.give_back(span for unused in seats.values() for span in unused),
-            contributions=contributions,
-            verdicts=tuple(decision.verdicts),
-            limits=(*before.limits, limits)[-RECENT_ROUNDS:] if limits else before.limits,
-            fingerprint=await self.replica.preview(contributions),
-        )
+        draft = close_round(self.replica.head, decision.opening, decision.gathered, decision.verdicts)
+        record = draft.model_copy(update={"fingerprint": await self.replica.preview(draft.contributions)})
         envelope = self._identity.sign(record)
         await self._store.create(keys.record(record.sequence), envelope)
         return Sealed(record, sha256(envelope))

@@ -7,13 +7,11 @@ from sparseloco.errors import ConflictError, RefusedError
 from sparseloco.protocol.records import InviteKey, Member
 from sparseloco.protocol.signing import Identity, short_id
 from sparseloco.storage import keys
-from sparseloco.storage.source import PatientStore, fetch_document
-from sparseloco.tasks import gather
+from sparseloco.storage.source import PatientStore, fetch_intact
 
 log = logging.getLogger(__name__)
 
 MAX_MEMBERS = 10_000
-_READS_AT_ONCE = 16
 
 
 class Roster:
@@ -25,10 +23,9 @@ class Roster:
 
     @classmethod
     async def load(cls, store: PatientStore, identity: Identity) -> Self:
-        invites = (fetch_document(store, key, InviteKey, identity.public) for key in await store.list(keys.INVITES))
-        members = (fetch_document(store, key, Member, identity.public) for key in await store.list(keys.MEMBERS))
-        known = {invite.key for invite in await gather(*invites, at_once=_READS_AT_ONCE)}
-        return cls(store, identity, known, await gather(*members, at_once=_READS_AT_ONCE))
+        invites = await fetch_intact(store, await store.list(keys.INVITES), InviteKey, identity.public)
+        members = await fetch_intact(store, await store.list(keys.MEMBERS), Member, identity.public)
+        return cls(store, identity, {invite.key for invite in invites}, members)
 
     async def add_invite(self, key: bytes) -> None:
         await self._store.create(keys.invite(key), self._identity.sign(InviteKey(key=key)))
@@ -44,6 +41,6 @@ class Roster:
         try:
             await self._store.create(key, self._identity.sign(member))
         except ConflictError:  # an earlier join was stored, and its reply was lost
-            member = await fetch_document(self._store, key, Member, self._identity.public)
+            member = next(iter(await fetch_intact(self._store, [key], Member, self._identity.public)), member)
         self.members[member.node] = member
         log.info("%s (%s) has joined", member.name, short_id(member.node))

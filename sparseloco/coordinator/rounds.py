@@ -9,100 +9,33 @@
 - It is decided when no later event could change it. Until the deadline, that means waiting for
   every seated node that is still heard from.
 - Every seat gets a verdict.
+- Empty rounds in a row are spaced further and further apart.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sparseloco.algorithm.clipping import Norms
+from sparseloco.coordinator.events import (
+    Check,
+    Checked,
+    Committed,
+    Effect,
+    Event,
+    Heard,
+    Left,
+    Open,
+    Opened,
+    Published,
+    Seal,
+    Withdrew,
+)
 from sparseloco.errors import RefusedError
+from sparseloco.protocol.accounts import Valid, open_round
 from sparseloco.protocol.messages import Activity, Phase, Work
 from sparseloco.protocol.records import Opening, Outcome, Sealed, Seat, Verdict
 
 MUSTER_SECONDS = 20.0  # how long an idle run waits for nodes that are still loading
-
-
-@dataclass(frozen=True)
-class Heard:
-    node: bytes
-    applied: int | None  # its last record
-
-
-@dataclass(frozen=True)
-class Left:
-    node: bytes
-
-
-@dataclass(frozen=True)
-class Opened:
-    """The opening is in the store."""
-
-    opening: Opening
-    attempt: bytes
-
-
-@dataclass(frozen=True)
-class Committed:
-    node: bytes
-    attempt: bytes
-    commitment: bytes
-
-
-@dataclass(frozen=True)
-class Withdrew:
-    node: bytes
-    attempt: bytes
-    reason: str
-
-
-@dataclass(frozen=True)
-class Valid:
-    """A payload that passed every check."""
-
-    node: bytes
-    commitment: bytes
-    norms: Norms
-    kept: bool = False  # whether the coordinator stored its own copy
-
-
-@dataclass(frozen=True)
-class Checked:
-    attempt: bytes
-    result: Valid | Verdict
-
-
-@dataclass(frozen=True)
-class Published:
-    """The record is in the store."""
-
-    sealed: Sealed
-
-
-@dataclass(frozen=True)
-class Tick:
-    pass
-
-
-@dataclass(frozen=True)
-class Open:
-    opening: Opening
-
-
-@dataclass(frozen=True)
-class Check:
-    head: Sealed
-    commitment: bytes
-
-
-@dataclass(frozen=True)
-class Seal:
-    opening: Opening
-    gathered: Sequence[Valid]
-    verdicts: Sequence[Verdict]
-
-
-Event = Heard | Left | Opened | Committed | Withdrew | Checked | Published | Tick
-Effect = Open | Check | Seal
+LONGEST_REST = 60.0  # seconds between empty rounds
 
 
 @dataclass
@@ -113,6 +46,9 @@ class _Round:
     seats: dict[bytes, Seat]
     commitments: dict[bytes, bytes] = field(default_factory=dict)  # in order of arrival
     results: dict[bytes, Valid | Verdict] = field(default_factory=dict)
+
+    def awaits(self, node: bytes) -> bool:
+        return node in self.seats and node not in self.commitments and node not in self.results
 
 
 class RoundMachine:
@@ -125,6 +61,8 @@ class RoundMachine:
         self._round: _Round | None = None
         self._idle = True
         self._muster_ends: float | None = None
+        self._next_rest = 0.0
+        self._rest_ends = now
         if unsealed:
             self._heard = {seat.node: (now, None) for seat in unsealed[0].seats}  # time to reconnect
             self._begin(*unsealed, now)
@@ -134,7 +72,7 @@ class RoundMachine:
         effects: list[Effect] = []
         match event:
             case Heard(node, applied):
-                self._heard[node] = now, applied
+                self._hear(node, applied, now)
             case Left(node):
                 self._heard.pop(node, None)
             case Opened(opening, attempt):
@@ -143,11 +81,11 @@ class RoundMachine:
                 effects += self._commit(event, now)
             case Withdrew(node, attempt, reason):
                 self.require_seat(node, attempt, now).results[node] = _verdict(node, "withdrew", reason)
+                self._hear(node, self.head.record.sequence, now)
             case Checked(attempt, result) if self._round and self._round.attempt == attempt:
                 self._round.results[result.node] = result
             case Published(sealed):
-                self.head, self._round = sealed, None
-                self.phase = "finished" if sealed.record.ends_run else "waiting"
+                self._move_on(sealed, now)
         if self.phase == "waiting":
             effects += self._try_to_open(now)
         elif self._round and self.phase in ("training", "checking"):
@@ -156,7 +94,7 @@ class RoundMachine:
 
     def work_for(self, node: bytes, now: float) -> Work | None:
         current = self._round
-        if current is None or node not in current.seats:
+        if current is None or not current.awaits(node):
             return None
         sequence, seconds = self.head.record.sequence + 1, max(0.0, self._deadline(current) - now)
         return Work(attempt=current.attempt, sequence=sequence, ranges=current.seats[node].ranges, seconds=seconds)
@@ -168,7 +106,7 @@ class RoundMachine:
             raise RefusedError("closed", "this attempt at the round is over")
         if node not in current.seats:
             raise RefusedError("closed", "this node has no seat in the round")
-        if node in current.commitments or node in current.results:
+        if not current.awaits(node):
             raise RefusedError("closed", "this node has already answered")
         return current
 
@@ -177,9 +115,22 @@ class RoundMachine:
             return "away"
         if self._round and node in self._round.commitments:
             return "committed"
-        if self._round and node in self._round.seats and node not in self._round.results:
+        if self._round and self._round.awaits(node):
             return "training"
         return "standing by" if self._is_ready(node) else "catching up"
+
+    def _hear(self, node: bytes, applied: int | None, now: float) -> None:
+        if applied is not None and node in self._heard:
+            applied = max(applied, self._heard[node][1] or 0)  # polls may overtake each other
+        self._heard[node] = now, applied
+
+    def _move_on(self, sealed: Sealed, now: float) -> None:
+        if sealed.record.empty_rounds > self.head.record.empty_rounds:
+            self._rest_ends, self._next_rest = now + self._next_rest, min(LONGEST_REST, max(1, 2 * self._next_rest))
+        else:
+            self._next_rest = 0.0
+        self.head, self._round = sealed, None
+        self.phase = "finished" if sealed.record.ends_run else "waiting"
 
     def _is_present(self, node: bytes, now: float) -> bool:
         return node in self._heard and now - self._heard[node][0] < self.head.record.settings.rounds.silence
@@ -192,7 +143,9 @@ class RoundMachine:
         return current.opened + self.head.record.settings.rounds.deadline
 
     def _try_to_open(self, now: float) -> list[Effect]:
-        record, rules = self.head.record, self.head.record.settings.rounds
+        if now < self._rest_ends:
+            return []
+        rules = self.head.record.settings.rounds
         self._heard = {node: heard for node, heard in self._heard.items() if self._is_present(node, now)}
         ready = [node for node in self._heard if self._is_ready(node)]
         room = rules.gather + rules.reserves
@@ -203,12 +156,8 @@ class RoundMachine:
             self._muster_ends = self._muster_ends or now + MUSTER_SECONDS
             if now < self._muster_ends:
                 return []
-        seats, data = [], record.data
-        for node in sorted(ready, key=lambda node: self._last_seated.get(node, -1))[:room]:
-            ranges, data = data.take(record.settings.inner.samples)
-            seats.append(Seat(node=node, ranges=ranges))
         self.phase = "opening"
-        return [Open(Opening(previous=self.head.digest, seats=tuple(seats), data=data))]
+        return [Open(open_round(self.head, sorted(ready, key=lambda node: self._last_seated.get(node, -1))[:room]))]
 
     def _begin(self, opening: Opening, attempt: bytes, now: float) -> None:
         self._round = _Round(opening, attempt, now, {seat.node: seat for seat in opening.seats})
@@ -219,6 +168,7 @@ class RoundMachine:
         if self._round and self._round.commitments.get(event.node) == event.commitment:
             return []  # a repeat after a lost reply
         self.require_seat(event.node, event.attempt, now).commitments[event.node] = event.commitment
+        self._hear(event.node, self.head.record.sequence, now)  # it trained from that record
         return [Check(self.head, event.commitment)]
 
     def _try_to_seal(self, current: _Round, now: float) -> list[Effect]:

@@ -1,20 +1,23 @@
 """An operator's folder: run.toml, the coordinator's key and, unless it lies elsewhere, the store."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from sparseloco.coordinator.config import read_config
-from sparseloco.errors import InputError
+from sparseloco.errors import InputError, ProtocolError
 from sparseloco.files import try_lock, write_file
 from sparseloco.protocol.invites import Invite
 from sparseloco.storage.folder import FolderStore
 from sparseloco.storage.keyfile import read_key
+from sparseloco.storage.source import PatientStore, Run
 from sparseloco.storage.store import Store
 
 CONFIG = "run.toml"
 KEY = "coordinator.key"
 _ADDRESS = "address"
+_RUN_ID = "run-id"
 
 
 class RunFolder:
@@ -32,6 +35,26 @@ class RunFolder:
         from sparseloco.storage.s3 import S3Store  # boto3 is slow to load
 
         return S3Store(store.url, endpoint=store.endpoint, public_endpoint=store.public_endpoint, region=store.region)
+
+    async def open_run(self, store: PatientStore) -> Run:
+        try:
+            return await Run.open(store, self.identity.public)
+        except ProtocolError as error:
+            raise InputError(f"{store.store.location} holds another key's run, or a damaged one: {error}") from None
+
+    def note_begun(self, run: Run) -> None:
+        write_file(self.path / _RUN_ID, f"{run.id.hex()}\n".encode())
+
+    def require_not_begun(self, empty: Store) -> None:
+        """A mistyped prefix or an unmounted disk must not quietly start the run again."""
+        if (self.path / _RUN_ID).exists():
+            raise InputError(
+                f"this run has begun, but {empty.location} has no ledger; check [store] in {self.path / CONFIG}, "
+                f"or delete {self.path / _RUN_ID} to begin anew"
+            )
+
+    def command(self) -> str:
+        return f"`sparseloco coordinator {shlex.quote(str(self.path))}`"
 
     @contextmanager
     def coordinating(self) -> Iterator[None]:

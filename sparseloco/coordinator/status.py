@@ -1,14 +1,14 @@
 """A run's status, from a live coordinator's state or from the store alone."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from sparseloco.coordinator.roster import Roster
 from sparseloco.coordinator.run_folder import RunFolder
 from sparseloco.protocol.messages import Activity, NodeStatus, Phase, Status
 from sparseloco.protocol.records import Evaluation, Member, Record, RunSpec
 from sparseloco.storage import keys
-from sparseloco.storage.source import PatientStore, Run, fetch_document
+from sparseloco.storage.source import PatientStore, Run, fetch_intact
 
 
 def describe(
@@ -29,7 +29,7 @@ def describe(
         name=spec.name,
         phase=phase or ("finished" if head.ends_run else "stopped"),
         round=head.round,
-        rounds=head.settings.rounds.total,
+        rounds=head.last_round,
         fingerprint=head.fingerprint,
         parameters=sum(math.prod(shape) for shape in spec.tensors.values()),
         samples=head.samples,
@@ -39,13 +39,17 @@ def describe(
     )
 
 
+async def newest_evaluation(run: Run, sequences: Sequence[int]) -> Evaluation | None:
+    found = await fetch_intact(run.source, map(keys.evaluation, sequences[-1:]), Evaluation, run.coordinator)
+    return found[0] if found else None
+
+
 async def stored_status(folder: RunFolder, store: PatientStore) -> Status:
     catalog = await store.catalog()
     if catalog.head is None:
+        folder.require_not_begun(store.store)
         return Status(name=folder.config.run.name, phase="stopped", round=0, rounds=folder.config.rounds.total)
-    run = await Run.open(store, folder.identity.public)
-    evaluation = None
-    if catalog.evaluations:
-        evaluation = await fetch_document(store, keys.evaluation(catalog.evaluations[-1]), Evaluation, run.coordinator)
+    run = await folder.open_run(store)
+    evaluation = await newest_evaluation(run, catalog.evaluations)
     members = (await Roster.load(store, folder.identity)).members.values()
     return describe(run.spec, (await run.record(catalog.head)).record, evaluation, members, None, lambda _: "away")

@@ -9,6 +9,7 @@ import torch
 from sparseloco.client.connection import Connection
 from sparseloco.client.participant import Participant
 from sparseloco.client.presence import Presence
+from sparseloco.errors import InputError
 from sparseloco.node.metrics import NodeMetrics
 from sparseloco.node.node import Node
 from sparseloco.node.options import Hardware, Result
@@ -27,6 +28,16 @@ log = logging.getLogger(__name__)
 
 
 async def take_part(
+    connection: Connection, presence: Presence, home: Path, hardware: Hardware, metrics: NodeMetrics
+) -> Result:
+    try:
+        return await _take_part(connection, presence, home, hardware, metrics)
+    except torch.OutOfMemoryError:
+        advice = "it needs 24 bytes a parameter, and a smaller --micro-batch lessens the rest"
+        raise InputError(f"the device ran out of memory: {advice}") from None
+
+
+async def _take_part(
     connection: Connection, presence: Presence, home: Path, hardware: Hardware, metrics: NodeMetrics
 ) -> Result:
     device = choose_device(hardware.device)
@@ -63,4 +74,4 @@ def _report(metrics: NodeMetrics, record: Record, verdict: Verdict | None) -> No
     if verdict:
         metrics.verdicts.labels(verdict.outcome).inc()
     said = f"{verdict.outcome}, {verdict.reason}" if verdict else "this node had no seat"
-    log.info("Round %d of %d is sealed (%s): %s", record.round, record.settings.rounds.total, record.fingerprint, said)
+    log.info("Round %d of %d is sealed (%s): %s", record.round, record.last_round, record.fingerprint, said)

@@ -39,7 +39,7 @@ async def run_node(
         name = name or f"node-{short_id(identity.public)}"
         connection = await stack.enter_async_context(connect(invite, identity, name))
         stack.push_async_callback(_leave, connection)
-        log.info("Joined %s as %s", invite.url, name)
+        log.info("Joined %s as %s", invite.url, connection.name)
         connection.patience = math.inf  # the invite works, so from here on an outage is waited out
         metrics.count("sent_bytes", "Bytes uploaded to the store.", lambda: connection.transfers.bytes_sent)
         metrics.count("received_bytes", "Bytes downloaded from the store.", lambda: connection.transfers.bytes_received)

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from sparseloco.errors import InputError, ProtocolError
 from sparseloco.protocol.signing import SEED_BYTES
-from sparseloco.protocol.wire import Model, PublicKey
+from sparseloco.protocol.wire import Message, PublicKey
 
 PREFIX = "sparseloco1-"
 _MAX_CHARACTERS = 4096
@@ -16,7 +16,7 @@ _MAX_CHARACTERS = 4096
 Url = Annotated[str, Field(pattern=r"^https?://[^\s/?#]+(/[^\s?#]*)?$", max_length=1024)]
 
 
-class Invite(Model):
+class Invite(Message):
     url: Url
     coordinator: PublicKey
     # The seed of a signing key. It never travels or rests in the store; only its public half does.

@@ -7,13 +7,13 @@ from pydantic import Field
 from sparseloco.protocol.data_ledger import Range
 from sparseloco.protocol.invites import Url
 from sparseloco.protocol.records import Outcome
-from sparseloco.protocol.signing import Document
+from sparseloco.protocol.signing import FORMAT, Document
 from sparseloco.protocol.wire import (
     Blob,
     Count,
     Digest,
     Fingerprint,
-    Model,
+    Message,
     Name,
     Nonce,
     PublicKey,
@@ -29,11 +29,12 @@ Phase = Literal["waiting", "opening", "training", "checking", "sealing", "finish
 Activity = Literal["away", "catching up", "standing by", "training", "committed"]
 
 
-class Hello(Model):
+class Hello(Message):
     nonce: Nonce
+    format: Count = FORMAT  # the newest that the sender reads
 
 
-class Challenge(Model):
+class Challenge(Message):
     token: Token
 
 
@@ -62,11 +63,11 @@ class Voucher(Document):
     token: Token
 
 
-class Call(Model):
+class Call(Message):
     route: ClassVar[str]
 
 
-class Done(Model):
+class Done(Message):
     pass
 
 
@@ -77,11 +78,12 @@ class Join(Call):
     name: Name | None  # None for one who only reads
 
 
-class Welcome(Model):
+class Welcome(Message):
     run: Digest
+    name: Name | None  # the one that the sender first joined with
 
 
-class Work(Model):
+class Work(Message):
     attempt: Nonce
     sequence: Count  # of the record that will seal this round
     ranges: tuple[Range, ...]
@@ -98,9 +100,10 @@ class Poll(Call):
     wait: bool
 
 
-class News(Model):
+class News(Message):
     head: Count
-    work: Work | None
+    work: Work | None  # None once the node has answered
+    hold: Annotated[float, Field(gt=0)]  # the seconds for which a poll may be held
 
 
 class Upload(Call):
@@ -116,7 +119,7 @@ class Download(Call):
     key: Annotated[str, Field(max_length=256)]
 
 
-class Link(Model):
+class Link(Message):
     url: str  # signed; relative to the coordinator's address if it has no host
     headers: dict[str, str] = Field(default_factory=dict)
 
@@ -140,7 +143,7 @@ class AskCatalog(Call):
     route = "catalog"
 
 
-class Catalog(Model):
+class Catalog(Message):
     """The sequence numbers that the store holds."""
 
     head: Count | None
@@ -153,7 +156,7 @@ class AddInvite(Call):
     key: PublicKey
 
 
-class Address(Model):
+class Address(Message):
     url: Url
 
 
@@ -161,7 +164,7 @@ class AskStatus(Call):
     route = "status"
 
 
-class NodeStatus(Model):
+class NodeStatus(Message):
     id: PublicKey
     name: Name
     activity: Activity
@@ -169,11 +172,11 @@ class NodeStatus(Model):
     reason: Reason | None
 
 
-class Status(Model):
+class Status(Message):
     name: Name
     phase: Phase | Literal["stopped"]
     round: Count  # how many are sealed
-    rounds: Count
+    rounds: Count  # how many it will take, empty ones included
     fingerprint: Fingerprint | None = None  # None until the coordinator's first start
     parameters: Count = 0
     samples: Count = 0

@@ -17,6 +17,7 @@ Outcome = Literal["gathered", "spare", "late", "absent", "withdrew", "invalid", 
 class RunSpec(Model):
     """What never changes in a run."""
 
+    rules: Literal[1] = 1  # the version of the layout, the arithmetic and the accounts
     name: Name
     tensors: dict[str, tuple[Count, ...]]
     weights: tuple[Blob, ...]  # the shards of the first checkpoint
@@ -59,6 +60,7 @@ class Record(Document):
     spec: RunSpec | None = None
     settings: Settings  # in force for the next round
     round: Count = 0  # how many are sealed
+    empty_rounds: Count = 0  # how many of those gathered nothing
     step: Count = 0  # the place in the learning-rate schedule
     samples: Count = 0  # how many have counted
     data: DataLedger = DataLedger()
@@ -74,8 +76,13 @@ class Record(Document):
         return self
 
     @property
+    def last_round(self) -> int:
+        """An empty round adds one, so that no accident can use a run up."""
+        return self.settings.rounds.total + self.empty_rounds
+
+    @property
     def ends_run(self) -> bool:
-        return self.round >= self.settings.rounds.total
+        return self.round >= self.last_round
 
     @property
     def payload_bytes(self) -> int:

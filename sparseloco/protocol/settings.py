@@ -52,7 +52,7 @@ class Outer(Model):
 class Rounds(Model):
     """How the coordinator runs rounds."""
 
-    total: int = Field(default=100, ge=1, le=_MANY, description="The run ends when this many are sealed.")
+    total: int = Field(default=100, ge=1, le=_MANY, description="The run ends when this many have gathered work.")
     gather: int = Field(default=20, ge=1, le=256, description="The most payloads averaged in a round (G).")
     reserves: int = Field(
         default=2, ge=0, le=256, description="Further nodes that train in case some fail. The rest wait."

@@ -24,7 +24,7 @@ class Identity:
 
     def sign(self, document: "Document") -> bytes:
         body = document.pack()
-        return bytes(msgpack.packb([FORMAT, body, self._key.sign(_signed_bytes(document.domain, body))]))
+        return bytes(msgpack.packb([FORMAT, body, self._key.sign(_signed_bytes(FORMAT, document.domain, body))]))
 
 
 class Document(Model):
@@ -34,9 +34,9 @@ class Document(Model):
 
     @classmethod
     def open(cls, envelope: bytes, signer: bytes) -> Self:
-        body, signature = _split(envelope, cls.domain)
+        version, body, signature = _split(envelope, cls.domain)
         try:
-            Ed25519PublicKey.from_public_bytes(signer).verify(signature, _signed_bytes(cls.domain, body))
+            Ed25519PublicKey.from_public_bytes(signer).verify(signature, _signed_bytes(version, cls.domain, body))
         except InvalidSignature:
             raise ProtocolError(f"the {cls.domain} does not bear the signature of {short_id(signer)}") from None
         return cls.unpack(body)
@@ -44,23 +44,23 @@ class Document(Model):
     @classmethod
     def peek(cls, envelope: bytes) -> Self:
         """The document with its signature unchecked, to learn who claims to have signed it."""
-        return cls.unpack(_split(envelope, cls.domain)[0])
+        return cls.unpack(_split(envelope, cls.domain)[1])
 
 
 def short_id(public_key: bytes) -> str:
     return public_key.hex()[:8]
 
 
-def _signed_bytes(domain: str, body: bytes) -> bytes:
-    return f"sparseloco {FORMAT} {domain}\0".encode() + body
+def _signed_bytes(version: int, domain: str, body: bytes) -> bytes:
+    return f"sparseloco {version} {domain}\0".encode() + body
 
 
-def _split(envelope: bytes, domain: str) -> tuple[bytes, bytes]:
+def _split(envelope: bytes, domain: str) -> tuple[int, bytes, bytes]:
     match decode(envelope, domain):
         case (int(version), *_) if version > FORMAT:
             raise ProtocolError(
                 f"the {domain} has format {version} and this program reads {FORMAT}; upgrade sparseloco"
             )
-        case (int(version), bytes(body), bytes(signature)) if version == FORMAT:
-            return body, signature
+        case (int(version), bytes(body), bytes(signature)) if type(version) is int and version >= 1:
+            return version, body, signature
     raise ProtocolError(f"malformed {domain}: it is not a signed envelope")

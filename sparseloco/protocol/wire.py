@@ -40,7 +40,15 @@ class Model(BaseModel):
         try:
             return cls.model_validate(decode(data, cls.__name__))
         except ValidationError as error:
-            raise ProtocolError(f"malformed {cls.__name__}: {first_problem(error)}") from None
+            unknown = any(problem["type"] in ("extra_forbidden", "literal_error") for problem in error.errors())
+            advice = "; if a newer version wrote it, upgrade sparseloco" if unknown else ""
+            raise ProtocolError(f"malformed {cls.__name__}: {first_problem(error)}{advice}") from None
+
+
+class Message(Model):
+    """Something that is not stored. Unknown fields are ignored, so that versions can be mixed in a run."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 class Blob(Model):

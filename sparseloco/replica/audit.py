@@ -1,14 +1,17 @@
 """Replaying a whole run, to check everything that was signed for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from sparseloco.algorithm.clipping import Norms, clip_factors, clip_limits
-from sparseloco.errors import LedgerError
-from sparseloco.protocol.data_ledger import count_samples
-from sparseloco.protocol.records import Commitment, Evaluation, Opening, Record, Sealed
+from sparseloco.algorithm.clipping import Norms
+from sparseloco.errors import LedgerError, MissingObjectError
+from sparseloco.protocol.accounts import Valid, close_round, open_round
+from sparseloco.protocol.messages import Catalog
+from sparseloco.protocol.records import Commitment, Evaluation, InviteKey, Member, Opening, Record, Sealed
+from sparseloco.protocol.wire import MAX_DOCUMENT_BYTES
 from sparseloco.replica.replica import Replica
 from sparseloco.storage import keys
-from sparseloco.storage.source import Run, fetch_document
+from sparseloco.storage.source import PatientStore, Run, fetch_document
 
 
 async def audit(replica: Replica, progress: Callable[[int, int], None]) -> None:
@@ -16,8 +19,9 @@ async def audit(replica: Replica, progress: Callable[[int, int], None]) -> None:
     run = replica.run
     catalog = await run.source.catalog()
     head = catalog.head or 0
-    if (latest := max((0, *catalog.checkpoints, *catalog.evaluations))) > head:
-        raise LedgerError(f"the ledger ends at record {head}, but the store has traces of record {latest}")
+    await _require_whole_tail(run, catalog)
+    if isinstance(run.source, PatientStore):  # members cannot read it
+        await _check_roster(run.source, run.coordinator)
     checkpoints, evaluations = set(catalog.checkpoints), set(catalog.evaluations)
     await replica.load(0)
     for sequence in range(head + 1):
@@ -25,8 +29,7 @@ async def audit(replica: Replica, progress: Callable[[int, int], None]) -> None:
             before = replica.head
             norms = await replica.advance()
             opening = await fetch_document(run.source, keys.opening(sequence), Opening, run.coordinator)
-            _check_accounts(before, opening, replica.head.record)
-            _check_clipping(before.record, norms, replica.head.record)
+            _check_accounts(before, opening, replica.head.record, norms)
         if sequence in checkpoints:
             await replica.load(sequence)  # it must have the fingerprint that the replay just reached
         if sequence in evaluations:
@@ -34,28 +37,39 @@ async def audit(replica: Replica, progress: Callable[[int, int], None]) -> None:
         progress(sequence, head)
 
 
-def _check_accounts(before: Sealed, opening: Opening, record: Record) -> None:
-    seats = {seat.node: seat.ranges for seat in opening.seats}
-    weights = {Commitment.peek(part.commitment).node: part.weight for part in record.contributions}
-    gathered = {verdict.node for verdict in record.verdicts if verdict.outcome == "gathered"}
-    unused = [span for node, ranges in seats.items() if node not in gathered for span in ranges]
-    claims = {
-        "opening": opening.previous == before.digest,
-        "verdicts": sorted(verdict.node for verdict in record.verdicts) == sorted(seats),
-        "weights": weights == {node: count_samples(seats.get(node, ())) for node in gathered},
-        "gathered set": len(weights) == len(record.contributions) <= before.record.settings.rounds.gather,
-        "samples": record.samples == before.record.samples + sum(weights.values()),
-        "data ledger": record.data == opening.data.give_back(unused),
-    }
-    for what, holds in claims.items():
+async def _require_whole_tail(run: Run, catalog: Catalog) -> None:
+    head = catalog.head or 0
+    latest = max((head, *catalog.checkpoints, *catalog.evaluations))
+    with suppress(MissingObjectError):
+        await run.source.fetch(keys.opening(head + 2), MAX_DOCUMENT_BYTES)
+        latest = max(latest, head + 1)
+    if latest > ((await run.source.catalog()).head or 0):  # asked again, because a live run moves on
+        raise LedgerError(f"the ledger ends at record {head}, but the store has traces of record {latest}")
+
+
+def _check_accounts(before: Sealed, opening: Opening, record: Record, norms: Sequence[Norms]) -> None:
+    def require(holds: bool, what: str) -> None:
         if not holds:
             raise LedgerError(f"record {record.sequence} does not add up in its {what}")
 
+    seated = [seat.node for seat in opening.seats]
+    require(len(set(seated)) == len(seated) and opening == open_round(before, seated), "opening")
+    require([verdict.node for verdict in record.verdicts] == seated, "verdicts")
+    gathered = [
+        Valid(Commitment.peek(part.commitment).node, part.commitment, norm, part.kept)
+        for part, norm in zip(record.contributions, norms, strict=True)
+    ]
+    said = sorted(verdict.node for verdict in record.verdicts if verdict.outcome == "gathered")
+    require(sorted(valid.node for valid in gathered) == said, "verdicts")
+    require(len(gathered) <= before.record.settings.rounds.gather, "gathered set")
+    for field, expected in close_round(before, opening, gathered, record.verdicts):
+        require(field == "fingerprint" or getattr(record, field) == expected, field)
 
-def _check_clipping(before: Record, norms: Sequence[Norms], record: Record) -> None:
-    limits = clip_limits(norms, before.limits) if before.settings.outer.clip else {}
-    if [part.factors for part in record.contributions] != [clip_factors(norm, limits) for norm in norms]:
-        raise LedgerError(f"record {record.sequence} has clipping factors that its payloads do not give")
+
+async def _check_roster(store: PatientStore, coordinator: bytes) -> None:
+    for prefix, kind in ((keys.INVITES, InviteKey), (keys.MEMBERS, Member)):
+        for key in await store.list(prefix):
+            await fetch_document(store, key, kind, coordinator)
 
 
 async def _check_evaluation(run: Run, sealed: Sealed) -> None:

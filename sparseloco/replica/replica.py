@@ -50,6 +50,7 @@ class Replica:
         self.run = run
         self.weights = weights
         self.spool = spool
+        self.unusable: set[int] = set()  # checkpoints that failed to load
 
     @property
     def sequence(self) -> int:
@@ -63,11 +64,12 @@ class Replica:
 
     async def restore(self, checkpoints: Sequence[int]) -> None:
         """Load the newest of these checkpoints that is intact, or else the first weights."""
-        for sequence in sorted(checkpoints, reverse=True):
+        for sequence in sorted(set(checkpoints) - self.unusable, reverse=True):
             try:
                 return await self.load(sequence)
             except (CorruptObjectError, MissingObjectError, ProtocolError, LedgerError) as error:
                 log.warning("Checkpoint %d is unusable, so an older one will do: %s", sequence, error)
+                self.unusable.add(sequence)
         return await self.load(0)
 
     async def load_latest(self) -> None:

@@ -32,7 +32,11 @@ class Spool:
 
     async def fetch(self, source: Source, sequence: int, key: str, segment: Blob) -> None:
         if not self._path(sequence, segment).exists():
-            await asyncio.to_thread(self.put, sequence, segment, await fetch_blob(source, key, segment))
+            await self.download(source, sequence, key, segment)
+
+    async def download(self, source: Source, sequence: int, key: str, segment: Blob) -> None:
+        """Also proves that the store has these bytes at this key, whatever is spooled already."""
+        await asyncio.to_thread(self.put, sequence, segment, await fetch_blob(source, key, segment))
 
     def reader(self, layout: Layout, sequence: int, segments: Sequence[Blob]) -> SegmentReader:
         def read(index: int) -> Segment:

@@ -88,7 +88,10 @@ class FolderStore:
         return key, content
 
     async def _send(self, request: web.Request) -> web.StreamResponse:
-        return web.FileResponse(self._path(self._authorize(request)[0]))
+        path = self._path(self._authorize(request)[0])
+        if not await asyncio.to_thread(path.is_file):
+            raise web.HTTPNotFound(text="NoSuchKey")
+        return web.FileResponse(path)
 
     async def _receive(self, request: web.Request) -> web.Response:
         key, content = self._authorize(request)

@@ -31,7 +31,6 @@ from sparseloco.errors import (
 from sparseloco.protocol.messages import Link
 from sparseloco.storage import keys
 from sparseloco.storage.store import LINK_SECONDS
-from sparseloco.storage.transfers import may_pass
 
 _CONFIG = Config(
     signature_version="s3v4",
@@ -151,16 +150,22 @@ class S3Store:
             said = printable(f"the store at {self.location} answered {code} for {key}: {problem.get('Message')}")
             if code == "NoSuchBucket":
                 raise StoreError(f"the bucket {self._bucket!r} does not exist; create it first") from None
-            if status == 404:
+            if code == "NoSuchKey":
                 raise MissingObjectError(f"{key} is missing from the store") from None
             kind = {412: ConflictError, 501: _UnsupportedError}.get(status, StoreError)
-            raise (StoreUnavailableError if may_pass(status, code) else kind)(said) from None
+            raise (StoreUnavailableError if _may_pass(status, code) else kind)(said) from None
         except NoCredentialsError:
             raise StoreError(f"{self.location} needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY to be set") from None
         except (BotoConnectionError, HTTPClientError, IncompleteReadError) as error:
             raise StoreUnavailableError(printable(f"the store at {self.location} does not answer: {error}")) from None
         except BotoCoreError as error:
             raise StoreError(printable(f"the store at {self.location} failed: {error}")) from None
+
+
+def _may_pass(status: int, code: str) -> bool:
+    """A 409 is two conditional writes racing."""
+    garbled = code in ("BadDigest", "RequestTimeout", "IncompleteBody", "ExpiredToken")
+    return garbled or status in (404, 408, 409, 429) or (status >= 500 and status != 501)
 
 
 def _client(endpoint: str, region: str) -> Any:

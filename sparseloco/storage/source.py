@@ -1,7 +1,8 @@
 """Reading a run, whether straight from its store or through a coordinator's links."""
 
 import asyncio
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, Self, TypeVar
@@ -13,12 +14,15 @@ from sparseloco.protocol.signing import Document
 from sparseloco.protocol.wire import MAX_DOCUMENT_BYTES, Blob
 from sparseloco.storage import keys
 from sparseloco.storage.store import Store
-from sparseloco.tasks import retry
+from sparseloco.tasks import gather, retry
 
 T = TypeVar("T")
 D = TypeVar("D", bound=Document)
 
+log = logging.getLogger(__name__)
+
 MAX_OBJECT_BYTES = 1 << 30
+_READS_AT_ONCE = 16
 _TRIES = 3  # bytes can be damaged on the way
 
 
@@ -91,6 +95,19 @@ async def fetch_blob(source: Source, key: str, blob: Blob) -> bytes:
 
 async def fetch_document(source: Source, key: str, kind: type[D], signer: bytes) -> D:
     return await _fetch_signed(source, key, partial(kind.open, signer=signer))
+
+
+async def fetch_intact(source: Source, names: Iterable[str], kind: type[D], signer: bytes) -> list[D]:
+    """Documents that the weights do not depend on, so that a damaged one is only worth a warning."""
+
+    async def fetch(key: str) -> D | None:
+        try:
+            return await fetch_document(source, key, kind, signer)
+        except (ProtocolError, CorruptObjectError) as error:
+            log.warning("Ignoring a damaged object: %s", error)
+            return None
+
+    return [found for found in await gather(*map(fetch, names), at_once=_READS_AT_ONCE) if found]
 
 
 async def _fetch_record(source: Source, sequence: int, coordinator: bytes) -> Sealed:

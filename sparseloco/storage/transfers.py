@@ -9,12 +9,11 @@ from contextlib import asynccontextmanager
 import aiohttp
 from yarl import URL
 
-from sparseloco.errors import CorruptObjectError, MissingObjectError, StoreError, StoreUnavailableError, printable
+from sparseloco.errors import CorruptObjectError, MissingObjectError, StoreUnavailableError, printable
 from sparseloco.protocol.messages import Link
 
 STALL_SECONDS = 60.0
 _CHUNK_BYTES = 1 << 16
-_PASSING_CODES = ("BadDigest", "RequestTimeout", "IncompleteBody", "ExpiredToken")
 
 
 def new_session() -> aiohttp.ClientSession:
@@ -35,13 +34,6 @@ def proxy_for(url: URL) -> str | None:
     except ValueError:
         local = host == "localhost"
     return None if local or urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
-
-
-def may_pass(status: int, said: str) -> bool:
-    """Whether an S3 failure is worth another try. A 409 is two conditional writes racing."""
-    if status == 400:
-        return any(code in said for code in _PASSING_CODES)
-    return status in (408, 409, 429) or (status >= 500 and status != 501)
 
 
 class Transfers:
@@ -115,10 +107,10 @@ class Transfers:
 async def _require_success(response: aiohttp.ClientResponse, what: str) -> None:
     if response.status in (200, 201, 204):
         return
-    if response.status == 404:
+    said = ""
+    while len(said) < 1024 and (chunk := await response.content.read(1024)):
+        said += chunk.decode(errors="replace")
+    if response.status == 404 and "NoSuchKey" in said:
         raise MissingObjectError(f"{what} is missing from the store")
-    said = (await response.content.read(1024)).decode(errors="replace")
-    # A 403 is an expired link, or one from before a restart: the next try brings a new one.
-    passing = response.status == 403 or may_pass(response.status, said)
-    problem = f"the store answered {response.status} for {what}: {printable(said, 200)}"
-    raise StoreUnavailableError(problem) if passing else StoreError(problem)
+    # Anything else may be an expired link, or a proxy speaking for a store that is down.
+    raise StoreUnavailableError(f"the store answered {response.status} for {what}: {printable(said, 200)}")

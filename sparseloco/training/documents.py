@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from sparseloco.errors import InputError
+from sparseloco.training.task import HELD_OUT
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ MAX_LINE_CHARACTERS = 1 << 26  # in JSON Lines
 _PIECE_CHARACTERS = 1 << 18
 _SNIFF_BYTES = 1 << 16
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OWN_FILES = {"coordinator.key", "node.key", HELD_OUT}
 _JSON_LINES = (".jsonl", ".ndjson")
 _BOMS = [  # UTF-32 first, because its little-endian mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -52,26 +54,51 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
             inside = list(_walk(path))
             skipped = {file for file in inside if _encoding(file) is None}
             if skipped:
-                log.warning("Skipping %d files in %s that are not text, such as %s", len(skipped), path, min(skipped))
+                log.warning("Some files (%d, such as %s) are not text and are skipped", len(skipped), min(skipped))
             found |= {file.resolve(): file for file in inside if file not in skipped}
         elif not path.is_file():
             raise InputError(f"{path} is not a file or folder" if path.exists() else f"{path} does not exist")
-        elif _encoding(path) is None:
+        elif path.name in _OWN_FILES or _encoding(path) is None:
             raise InputError(f"{path} is not text; give plain text or JSON Lines, bare or as .gz, .bz2 or .xz")
         else:
             found[path.resolve()] = path
+    _point_out_guesses(list(found.values()))
     return list(found.values())
 
 
 def read_documents(files: Sequence[Path]) -> Iterator[Document]:
     """Read each document to its end before asking for the next."""
     for file in files:
-        suffixes = [suffix.lower() for suffix in file.suffixes if suffix.lower() not in _DECOMPRESSORS]
-        if suffixes and suffixes[-1] in _JSON_LINES:
+        if _is_json_lines(file):
             for text in _json_texts(file):
                 yield _pieces(io.StringIO(text, newline=None).read)
         else:
             yield _plain_pieces(file)
+
+
+def _point_out_guesses(files: Sequence[Path]) -> None:
+    guesses = {
+        "are not UTF-8 and are read as Windows-1252": [file for file in files if _encoding(file) == _LEGACY],
+        'are not JSON Lines with "text" and are read as they stand': [
+            file for file in files if _suffix(file) == ".json" and not _is_json_lines(file)
+        ],
+    }
+    for guess, concerned in guesses.items():
+        if concerned:
+            log.warning("Some files (%d, such as %s) %s", len(concerned), concerned[0], guess)
+
+
+def _suffix(file: Path) -> str:
+    return next((end.lower() for end in reversed(file.suffixes) if end.lower() not in _DECOMPRESSORS), "")
+
+
+def _is_json_lines(file: Path) -> bool:
+    if _suffix(file) != ".json":
+        return _suffix(file) in _JSON_LINES
+    try:  # many data sets give JSON Lines this name
+        return next(_json_texts(file), None) is not None
+    except InputError:
+        return False
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -84,6 +111,10 @@ def _walk(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
+        if _OWN_FILES.intersection(names):
+            log.warning("Skipping %s, which holds sparseloco's own keys or shards", parent)
+            folders.clear()
+            continue
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
         files = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
         yield from (file for file in files if file.is_file())
@@ -107,19 +138,22 @@ def _encoding(file: Path) -> str | None:
     for mark, encoding in _BOMS:
         if start.startswith(mark):
             return encoding
+    is_utf8 = start.decode(errors="ignore").encode().startswith(start[:-3])  # the cut may split a character
     if b"\0" in start:  # UTF-16 with no mark has them in every other byte only
         for encoding, high, low in (("utf-16-le", start[1::2], start[::2]), ("utf-16-be", start[::2], start[1::2])):
             if 2 * high.count(0) > len(high) and 20 * low.count(0) < len(low):
                 return encoding
         # A stray one, as some exports leave, in what is otherwise UTF-8.
-        if 20 * start.count(0) > len(start) or start.decode(errors="replace").count("\ufffd") > 1:
+        if 20 * start.count(0) > len(start) or not is_utf8:
             return None
-    return None if start.startswith(_BINARY_STARTS) else "utf-8-sig"
+    return None if start.startswith(_BINARY_STARTS) else "utf-8-sig" if is_utf8 else _LEGACY
 
 
 def _text(file: Path) -> TextIO:
     encoding = _encoding(file)
-    return io.TextIOWrapper(_open(file), encoding, errors=_LEGACY if encoding == "utf-8-sig" else "strict")
+    if encoding in ("utf-8-sig", _LEGACY):
+        return io.TextIOWrapper(_open(file), "utf-8-sig", errors=_LEGACY)
+    return io.TextIOWrapper(_open(file), encoding)
 
 
 def _plain_pieces(file: Path) -> Document:
@@ -152,7 +186,7 @@ def _json_texts(file: Path) -> Iterator[str]:
             try:
                 entry = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{file}, line {number}: not JSON ({getattr(error, 'msg', error)})") from None
+                raise InputError(f"{file}, line {number}: not JSON at column {getattr(error, 'colno', 1)}") from None
             if not (isinstance(entry, dict) and isinstance(entry.get("text"), str)):
                 raise InputError(f'{file}, line {number}: expected an object with a string named "text"')
             # JSON can spell half of a surrogate pair, which no encoding can hold.

@@ -1,5 +1,6 @@
 """A run's newest weights as an ordinary transformers model."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +9,7 @@ from typing import Self
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
 from sparseloco.protocol.records import Record
@@ -20,6 +21,8 @@ from sparseloco.tasks import compute
 from sparseloco.training.devices import CPU
 from sparseloco.training.models import build_model, trainable
 from sparseloco.training.task import Task
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Trained:
             model_max_length=self.task.sequence_length,
             model_input_names=["input_ids", "attention_mask"],
         ).save_pretrained(folder)
+        # For a few architectures, AutoTokenizer overrules the folder and splits text as their makers did.
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if _text_rules(loaded.backend_tokenizer) != _text_rules(self.tokenizer):
+            log.warning("For this architecture AutoTokenizer differs from training; load PreTrainedTokenizerFast")
 
     @torch.no_grad()
     def continue_text(self, prompt: Tensor, count: int, temperature: float = 0.8) -> str:
@@ -59,3 +66,7 @@ class Trained:
             logits = self.model(input_ids=window, use_cache=False).logits[0, -1, : self.task.dataset.vocabulary]
             tokens.append(int(torch.multinomial((logits / temperature).softmax(0), 1, generator=generator)))
         return str(self.tokenizer.decode(tokens))
+
+
+def _text_rules(tokenizer: Tokenizer) -> tuple[str, str]:
+    return str(tokenizer.normalizer), str(tokenizer.pre_tokenizer)

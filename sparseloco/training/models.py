@@ -21,14 +21,16 @@ _REJECTIONS = (ValueError, TypeError, KeyError, ArithmeticError, AssertionError,
 
 def describe_model(table: Mapping[str, Any], dataset: Dataset, sequence_length: int) -> str:
     """The whole config for run.toml's [model] table, so that no library default can change it later."""
-    tokens = {"vocab_size": dataset.vocabulary, "bos_token_id": dataset.end, "eos_token_id": dataset.end}
+    implied = {"vocab_size": dataset.vocabulary, "bos_token_id": dataset.end, "eos_token_id": dataset.end}
+    if isinstance(size := table.get("vocab_size"), int) and size < dataset.vocabulary:
+        raise InputError(f"model.vocab_size is {size}, but the tokenizer has {dataset.vocabulary} tokens")
     defaults = _config({"model_type": table.get("model_type")})
     for name in table:
         if not hasattr(defaults, name):
             raise InputError(f"model.{name} is not a setting of {table['model_type']!r}")
-    config = _config({**tokens, "pad_token_id": None, **table})
-    if config.vocab_size < dataset.vocabulary:
-        raise InputError(f"model.vocab_size is {config.vocab_size}, but the tokenizer has {dataset.vocabulary} tokens")
+    if hasattr(defaults, "num_key_value_heads") and "num_attention_heads" in table:
+        implied["num_key_value_heads"] = table["num_attention_heads"]  # some defaults suit only the published size
+    config = _config({**implied, "pad_token_id": None, **table})
     if sequence_length > (positions := getattr(config, "max_position_embeddings", sequence_length)):
         raise InputError(f"data.sequence_length is {sequence_length}, but the model has {positions} positions")
     stated = {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
@@ -54,14 +56,17 @@ def trainable(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def require_trainable(model: PreTrainedModel) -> None:
-    """Refuse a model that cannot take a step, or that has state which nodes would not share."""
+    """Refuse a model that cannot run, sees what it should predict, or has state that nodes would not share."""
     saved = model.state_dict()
     before = {name: buffer.clone() for name, buffer in model.named_buffers() if name in saved}
     try:
         with torch.no_grad():
             token_loss(model.train(), torch.zeros((2, 3), dtype=torch.int32))
+        looks_ahead = _looks_ahead(model.eval())
     except (*_REJECTIONS, IndexError) as error:
         raise InputError(f"the model cannot be run: {_one_line(error)}") from None
+    if looks_ahead:
+        raise InputError("the model sees later tokens, so it is not causal; an encoder needs is_decoder = true")
     for name, buffer in model.named_buffers():
         if name in before and not torch.equal(buffer, before[name]):
             raise InputError(f"the model changes its buffer {name!r} as it trains, and nodes share parameters only")
@@ -72,6 +77,15 @@ def token_loss(model: PreTrainedModel, rows: Tensor) -> Tensor:
     rows = rows.to(model.device, torch.int64)
     logits = model(input_ids=rows[:, :-1], use_cache=False).logits
     return functional.cross_entropy(logits.float().flatten(0, 1), rows[:, 1:].flatten())
+
+
+def _looks_ahead(model: PreTrainedModel) -> bool:
+    embedded: list[Tensor] = []
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: embedded.append(output)):
+        logits = model(input_ids=torch.tensor([[0, 1]]), use_cache=False).logits
+    (gradient,) = torch.autograd.grad(logits[0, 0].logsumexp(0), embedded[0])
+    first, second = gradient.flatten(0, 1)[:2].norm(dim=-1)
+    return bool(second > 1e-6 * first)
 
 
 def _config(settings: Mapping[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from sparseloco.errors import InputError
 from sparseloco.files import new_folder
 from sparseloco.protocol.wire import Blob
 from sparseloco.training.documents import find_files, read_documents
-from sparseloco.training.task import MANIFEST, Dataset, shard_name
+from sparseloco.training.task import HELD_OUT, MANIFEST, Dataset, shard_name
 from sparseloco.training.vocabulary import Vocabulary, load_vocabulary
 
 SHARD_TOKENS = 1 << 20
@@ -45,7 +45,7 @@ def prepare(paths: Sequence[Path], out: Path, tokenizer: str, shard_tokens: int 
             end=vocabulary.end,
             token_bytes=width,
             documents=len(ends) - 1,
-            held_out=write("held-out.bin", next(parts)),
+            held_out=write(HELD_OUT, next(parts)),
             shards=tuple(write(shard_name(index), data) for index, data in enumerate(parts)),
         )
         write(MANIFEST, dataset.model_dump_json(indent=1).encode())

@@ -10,6 +10,7 @@ from sparseloco.files import read_text
 from sparseloco.protocol.wire import Blob, Count, Model, first_problem
 
 MANIFEST = "dataset.json"
+HELD_OUT = "held-out.bin"
 _MAX_MANIFEST_BYTES = 64 << 20
 
 
@@ -49,7 +50,7 @@ class Dataset(Model):
     def files(self) -> dict[str, Blob]:
         """By name, in a prepared folder."""
         shards = {shard_name(index): shard for index, shard in enumerate(self.shards)}
-        return {"tokenizer.json": self.tokenizer, "held-out.bin": self.held_out} | shards
+        return {"tokenizer.json": self.tokenizer, HELD_OUT: self.held_out} | shards
 
 
 class Task(Model):

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sparseloco.errors import InputError
 from sparseloco.protocol.settings import Settings
 from sparseloco.training.models import token_loss, trainable
 
@@ -44,12 +43,9 @@ class Trainer:
         self._optimizer.state.clear()
 
     def _backward(self, rows: Tensor, share: float) -> Tensor:
-        try:
-            with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._bf16):
-                loss = token_loss(self._model, rows)
-            (loss * share).backward()
-        except torch.OutOfMemoryError:
-            raise InputError(f"the device ran out of memory with --micro-batch {len(rows)}") from None
+        with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._bf16):
+            loss = token_loss(self._model, rows)
+        (loss * share).backward()
         return loss.detach()
 
     def _step(self, settings: Settings, step: int) -> None:

@@ -85,6 +85,10 @@ def test_a_lone_sender_is_bounded_by_recent_rounds():
     assert float((shared["w"] - first).norm()) == pytest.approx(4 * float(first.norm()), rel=1e-4)
 
 
+def test_one_of_two_senders_cannot_clip_the_other_to_nothing():
+    assert clip_limits([{"w": 1e-20}, {"w": 8.0}], [{"w": 8.0}]) == {"w": 2.0}
+
+
 def test_senders_of_nothing_do_not_pull_the_median_to_zero():
     assert clip_limits([{"w": 0.0}, {"w": 0.0}, {"w": 5.0}], []) == {"w": 5.0}
 

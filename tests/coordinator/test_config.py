@@ -44,6 +44,7 @@ def test_a_folder_saved_on_windows_opens(path, encoding):
         ("top_k = 128", "top_k = ", r"not valid TOML.*line \d+"),
         ("lr = 0.01", "lr = nan", "inner.lr: .* finite"),
         ("batch_size = 4", "batch_size = 4000000", "batch_size may be 16777216 at most"),
+        ('url = "store"', 'url = "s3:/bucket"', "store.url: expected s3://"),
         ('public_url = ""', 'public_url = "host:8700"', "server.public_url: expected a URL"),
     ],
 )
@@ -51,6 +52,12 @@ def test_a_wrong_setting_is_named(path, old, new, cause):
     path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
     with pytest.raises(InputError, match=f"run.toml.*{cause}"):
         read_config(path)
+
+
+def test_edits_are_named_but_settings_left_out_are_not(path):
+    in_force = read_config(path).settings
+    path.write_text("[outer]\ntop_k = 64\nlr = 1")
+    assert read_config(path).edits(in_force) == ["outer.top_k"]
 
 
 def test_a_failed_init_leaves_nothing_and_an_existing_run_is_never_touched(path, tmp_path):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from sparseloco.coordinator import rounds
+from sparseloco.coordinator import events, rounds
 from sparseloco.errors import RefusedError
+from sparseloco.protocol.accounts import Valid, close_round
 from sparseloco.protocol.records import Record, Sealed, Verdict
 from sparseloco.protocol.settings import Rounds, Settings
 
@@ -25,10 +26,10 @@ class Scene:
     def tell(self, event):
         effects = self.machine.handle(event, self.now)
         for effect in effects:
-            if isinstance(effect, rounds.Open):
+            if isinstance(effect, events.Open):
                 self.opening = effect.opening
-                self.tell(rounds.Opened(effect.opening, self.attempt))
-            elif isinstance(effect, rounds.Seal):
+                self.tell(events.Opened(effect.opening, self.attempt))
+            elif isinstance(effect, events.Seal):
                 assert self.seal is None
                 self.seal = effect
         return effects
@@ -36,17 +37,17 @@ class Scene:
     def arrive(self, *nodes):
         for applied in (None, self.machine.head.record.sequence):
             for node in nodes:
-                self.tell(rounds.Heard(node, applied))
+                self.tell(events.Heard(node, applied))
 
     def wait(self, seconds):
         self.now += seconds
-        self.tell(rounds.Tick())
+        self.tell(events.Tick())
 
     def commit(self, node):
-        return self.tell(rounds.Committed(node, self.attempt, node))
+        return self.tell(events.Committed(node, self.attempt, node))
 
     def pass_check(self, node):
-        self.tell(rounds.Checked(self.attempt, rounds.Valid(node, node, {})))
+        self.tell(events.Checked(self.attempt, Valid(node, node, {})))
 
     def deliver(self, *nodes):
         for node in nodes:
@@ -54,8 +55,9 @@ class Scene:
             self.pass_check(node)
 
     def publish(self):
+        record = close_round(self.machine.head, self.opening, self.seal.gathered, self.seal.verdicts)
         self.opening = self.seal = None
-        self.tell(rounds.Published(self.sealed(self.machine.head.record.sequence + 1)))
+        self.tell(events.Published(Sealed(record, bytes(32))))
 
     @property
     def seated(self):
@@ -77,7 +79,7 @@ def test_no_round_opens_with_too_few_nodes():
 
 def test_an_idle_run_waits_a_while_for_a_node_that_is_loading():
     scene = Scene()
-    scene.tell(rounds.Heard(B, None))
+    scene.tell(events.Heard(B, None))
     scene.arrive(A)
     scene.wait(rounds.MUSTER_SECONDS - 1)
     assert scene.opening is None
@@ -88,11 +90,38 @@ def test_an_idle_run_waits_a_while_for_a_node_that_is_loading():
 def test_a_joiner_never_holds_up_a_busy_run():
     scene = Scene()
     scene.arrive(A)
-    scene.tell(rounds.Heard(B, None))
-    scene.tell(rounds.Heard(C, 2))
+    scene.tell(events.Heard(B, None))
+    scene.tell(events.Heard(C, 2))
     scene.deliver(A)
     scene.publish()
     assert scene.seated == [A]
+
+
+def test_a_commitment_shows_that_its_node_has_caught_up_whatever_its_polls_say():
+    scene = Scene()
+    scene.arrive(A)
+    scene.tell(events.Heard(B, None))
+    for _ in range(4):
+        scene.deliver(A)
+        assert scene.machine.work_for(A, scene.now) is None
+        scene.tell(events.Heard(A, 5))
+        scene.publish()
+        assert scene.seated == [A]
+
+
+def test_empty_rounds_come_ever_more_slowly_until_one_gathers():
+    scene, opened = Scene(), []
+    scene.arrive(A)
+    for gathers in (False, False, False, False, True, False, False):
+        while scene.opening is None:
+            scene.wait(1)
+        opened.append(scene.now)
+        if gathers:
+            scene.deliver(A)
+        else:
+            scene.tell(events.Withdrew(A, scene.attempt, "busy"))
+        scene.publish()
+    assert opened == [0, 0, 1, 3, 7, 7, 7]
 
 
 def test_a_round_is_sealed_as_soon_as_everyone_is_in():
@@ -119,7 +148,7 @@ def test_a_reserve_takes_the_place_of_an_invalid_payload():
     scene.arrive(A, B)
     scene.commit(A)
     scene.deliver(B)
-    scene.tell(rounds.Checked(scene.attempt, Verdict(node=A, outcome="invalid", reason="bad")))
+    scene.tell(events.Checked(scene.attempt, Verdict(node=A, outcome="invalid", reason="bad")))
     assert scene.outcomes == {A: "invalid", B: "gathered"}
 
 
@@ -161,9 +190,9 @@ def test_a_silent_node_is_not_waited_for():
 def test_everybody_leaves_and_the_run_waits_for_the_next_comer():
     scene = Scene()
     scene.arrive(A, B)
-    scene.tell(rounds.Withdrew(A, scene.attempt, "diverged"))
-    scene.tell(rounds.Left(A))
-    scene.tell(rounds.Left(B))
+    scene.tell(events.Withdrew(A, scene.attempt, "diverged"))
+    scene.tell(events.Left(A))
+    scene.tell(events.Left(B))
     assert (scene.outcomes, scene.seal.gathered) == ({A: "withdrew", B: "absent"}, [])
     scene.publish()
     scene.wait(10_000)
@@ -178,7 +207,7 @@ def test_a_repeated_commitment_is_harmless_and_any_other_is_refused():
     assert (len(scene.commit(A)), scene.commit(A)) == (1, [])
     for node, attempt, cause in [(A, scene.attempt, "already"), (C, scene.attempt, "no seat"), (B, b"1" * 8, "over")]:
         with pytest.raises(RefusedError, match=cause):
-            scene.tell(rounds.Committed(node, attempt, b"another"))
+            scene.tell(events.Committed(node, attempt, b"another"))
 
 
 def test_after_a_restart_the_same_seats_have_time_to_come_back():

@@ -72,7 +72,6 @@ async def test_only_the_operator_invites_and_only_nodes_take_seats(network, http
 async def test_a_payload_is_readable_only_once_its_round_is_sealed(network, http):
     first, second = await network.puppet(), await network.puppet()
     await first.participant.catch_up()
-    await first.presence.report()
     work = await second.work()
     await first.contribute()
     (path,) = network.path.glob("store/payloads/*/*/*/*")

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from sparseloco.coordinator.conductor import Conductor
 from sparseloco.coordinator.run_folder import RunFolder
 from sparseloco.errors import ConflictError, CorruptObjectError, InputError
 from sparseloco.protocol.messages import Done, Leave
@@ -118,6 +119,40 @@ async def test_a_store_that_holds_another_keys_run_is_refused(network):
         await network.restart_coordinator()
 
 
+async def test_a_run_whose_store_has_gone_does_not_quietly_begin_again(network):
+    await network.begin()
+    await cancel(network.coordinator)
+    (network.path / "store").rename(network.root / "unmounted")
+    for use in (network.start_coordinator, network.status):
+        with pytest.raises(InputError, match=r"has begun, but .* has no ledger"):
+            await use()
+
+
+async def test_damage_to_what_the_weights_do_not_need_stops_nobody(network):
+    await network.begin(rounds={"total": 1})
+    first = await network.node("node")
+    await network.verify()
+    for kind in ("evaluations", "members"):
+        for path in network.path.glob(f"store/{kind}/*"):
+            path.write_bytes(b"damaged")
+    await network.restart_coordinator()
+    assert await network.node("node") == first
+
+
+async def test_a_poll_that_is_lost_without_a_trace_does_not_cost_the_seat(network, monkeypatch):
+    await network.begin(rounds={"silence": 6, "total": 1})
+    puppet, polls, answer = await network.puppet(), [], Conductor.poll
+    work = await puppet.work()
+
+    async def lose_the_first(*arguments):
+        polls.append(arguments)
+        return await (asyncio.Event().wait() if len(polls) == 1 else answer(*arguments))
+
+    monkeypatch.setattr(Conductor, "poll", lose_the_first)
+    await eventually(lambda: len(polls) > 2)
+    assert (await puppet.verdict(await puppet.contribute(work))).outcome == "gathered"
+
+
 async def test_a_round_with_one_unreadable_payload_moves_no_weight(network, tmp_path):
     await network.begin(rounds={"min_nodes": 2, "total": 1})
     first, second = await network.puppet(), await network.puppet()
@@ -151,15 +186,18 @@ async def test_a_node_whose_weights_were_damaged_repairs_itself_past_a_damaged_c
     assert puppet.replica.weights.fingerprint() == (await network.status()).fingerprint
 
 
-async def test_a_node_far_behind_skips_to_a_checkpoint(network):
-    await network.begin(rounds={"total": 14}, outer={"top_k": 4096})
+@pytest.mark.parametrize("damaged", [False, True])
+async def test_a_node_far_behind_skips_to_a_checkpoint_if_that_is_intact(network, damaged):
+    await network.begin(rounds={"total": 14, "checkpoint_every": 14}, outer={"top_k": 4096})
     behind, leader = await network.puppet(), await network.puppet()
     await cancel(behind.heartbeat)
     await behind.connection.call(Leave(), Done)
     for _ in range(14):
         await leader.contribute()
     fingerprint = await network.verify()
+    if damaged:
+        next(network.path.glob("store/weights/*14/*")).write_bytes(b"damaged")
     network.spawn(behind.presence.keep())
     await behind.presence.until(lambda news: news.head == 14)
     await behind.participant.catch_up()
-    assert (behind.replica.weights.fingerprint(), len(behind.verdicts)) == (fingerprint, 1)
+    assert (behind.replica.weights.fingerprint(), len(behind.verdicts)) == (fingerprint, 15 if damaged else 1)

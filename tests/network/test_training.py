@@ -12,6 +12,8 @@ from sparseloco.errors import UpdateError
 from sparseloco.protocol.messages import Done, Leave
 from sparseloco.protocol.records import Evaluation
 from sparseloco.replica.replica import weights_over
+from sparseloco.storage.keyfile import ensure_key
+from sparseloco.tasks import cancel
 from sparseloco.training.models import trainable
 from tests.support.servers import BUCKET
 
@@ -50,9 +52,13 @@ async def test_a_lone_node_teaches_every_tensor_and_the_export_is_that_model(net
     assert tokenizer.decode(last.generate(**prompt, max_new_tokens=2)[0]).startswith("thé\n 🙂")
 
 
-async def test_another_architecture_trains(network):
-    await network.begin(model={"model_type": "qwen3", "num_key_value_heads": 1, "head_dim": 8})
+@pytest.mark.parametrize(("kind", "overruled"), [("gpt2", False), ("mistral", False), ("qwen2", True)])
+async def test_other_architectures_train_and_export(network, tmp_path, caplog, kind, overruled):
+    table = {"model_type": kind, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    await network.begin(architecture=table | ({} if kind == "gpt2" else {"intermediate_size": 64}))
     assert (await network.node()).fingerprint == await network.verify()
+    await export_run(str(network.path), tmp_path / "model")
+    assert ("AutoTokenizer differs" in caplog.text) == overruled
 
 
 async def test_nodes_join_mid_round_after_everyone_left_and_after_the_end(network):
@@ -71,6 +77,17 @@ async def test_nodes_join_mid_round_after_everyone_left_and_after_the_end(networ
     finisher = await network.node()
     assert finisher == await network.node() == await network.node("early")
     assert finisher.fingerprint == await network.verify()
+
+
+async def test_a_node_restarted_in_the_middle_of_its_upload_still_counts(network):
+    await network.begin(rounds={"min_nodes": 2, "total": 1})
+    other = await network.puppet()
+    stopped = await network.puppet("again", ensure_key(network.root / "again/node.key"))
+    work, _ = await asyncio.gather(stopped.work(), other.contribute())
+    await stopped.upload(work, stopped.payload())
+    await cancel(stopped.heartbeat)
+    assert (await network.node("again")).fingerprint == await network.verify()
+    assert len((await network.records())[1].contributions) == 2
 
 
 async def test_a_diverging_node_withdraws_and_then_stops(network):

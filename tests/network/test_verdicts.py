@@ -6,8 +6,10 @@ import pytest
 
 from sparseloco.errors import RefusedError
 from sparseloco.protocol.records import Commitment
+from sparseloco.protocol.wire import sha256
 from sparseloco.tasks import cancel
 from tests.support.tensors import noise, payload_of
+from tests.support.waiting import eventually
 
 
 async def seated(network, count, **rules):
@@ -51,14 +53,38 @@ async def test_uploads_and_commitments_outside_the_rules_are_refused(network):
     ((puppet, work),) = await seated(network, 1)
     with pytest.raises(RefusedError, match="oversized"):
         await puppet.upload(work, bytes(1 << 20))
-    await puppet.upload(work, puppet.payload())
-    with pytest.raises(RefusedError, match="already announced"):
-        await puppet.upload(work, b"other")
     for field in ("previous", "run", "node"):
         with pytest.raises(RefusedError, match="another node, run or round"):
             await puppet.commit(work, puppet.payload(), **{field: bytes(32)})
     await puppet.commit(work, puppet.payload(), puppet.payload())
     assert (await puppet.verdict(work)).reason == "it has 2 segments where 1 belong"
+
+
+async def test_a_seat_cannot_fill_the_store(network):
+    ((puppet, work),) = await seated(network, 1)
+    for data in (b"1", b"2", b"3", b"1"):
+        await puppet.upload(work, data)
+    with pytest.raises(RefusedError, match="more than 3 different uploads"):
+        await puppet.upload(work, b"4")
+    assert (await puppet.verdict(work)).outcome == "withdrew"
+
+
+async def test_naming_anothers_bytes_is_not_uploading_them(network):
+    (honest, first), (idle, second) = await seated(network, 2, total=1)
+    await honest.upload(first, honest.payload())
+    await honest.commit(first, honest.payload())
+    await eventually(lambda: list(network.path.glob(f"spool/1/{sha256(honest.payload()).hex()}")))
+    await idle.commit(second, honest.payload())
+    assert (await idle.verdict(second)).outcome == "unreadable"
+    assert await network.verify() == idle.replica.weights.fingerprint()
+
+
+async def test_an_empty_round_does_not_use_the_run_up(network):
+    ((puppet, work),) = await seated(network, 1, total=1)
+    await puppet.participant.withdraw(work, "busy")
+    assert (await puppet.verdict(await puppet.contribute())).outcome == "gathered"
+    status = await network.status()
+    assert (status.round, status.rounds, status.phase, status.samples) == (2, 2, "finished", 8)
 
 
 async def test_a_late_nodes_data_is_given_out_again(network):

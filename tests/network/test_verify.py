@@ -52,6 +52,14 @@ async def test_a_missing_record_or_payload_is_found(finished):
         (finished / "aside").rename(path)
 
 
+async def test_a_ledger_cut_back_with_its_checkpoints_is_given_away_by_an_opening(finished):
+    for kind in ("ledger", "checkpoints", "evaluations"):
+        for path in finished.glob(f"store/{kind}/*[23]"):
+            path.unlink()
+    with pytest.raises(SparseLocoError, match="ledger ends at record 1"):
+        await verify_run(str(finished))
+
+
 async def test_a_well_signed_record_that_lies_is_found(finished):
     for later in ("checkpoints", "evaluations"):
         (finished / f"store/{later}/0000000003").unlink()
@@ -68,7 +76,11 @@ async def test_a_well_signed_record_that_lies_is_found(finished):
         ({"contributions": (forged, second)}, "signature"),
         ({"verdicts": honest.verdicts[:1]}, "verdicts"),
         ({"samples": 1}, "samples"),
-        ({"data": DataLedger()}, "data ledger"),
+        ({"data": DataLedger()}, "data"),
+        ({"round": 999}, "round"),
+        ({"empty_rounds": 1}, "empty_rounds"),
+        ({"step": 999}, "step"),
+        ({"limits": ()}, "limits"),
     ]
     for changes, cause in lies:
         path.write_bytes(RunFolder(finished).identity.sign(honest.model_copy(update=changes)))

@@ -47,6 +47,19 @@ def test_a_newer_format_asks_for_an_upgrade():
         Record.open(msgpack.packb([2, "anything"]), SIGNER.public)
 
 
+def test_an_older_format_still_opens_after_a_newer_one_comes(monkeypatch):
+    envelope = SIGNER.sign(GENESIS)
+    monkeypatch.setattr("sparseloco.protocol.signing.FORMAT", 2)
+    assert Record.open(envelope, SIGNER.public) == GENESIS
+
+
+def test_a_later_field_is_ignored_in_a_message_and_asks_for_an_upgrade_in_a_record():
+    assert Invite.unpack(msgpack.packb(INVITE.model_dump() | {"later": 1})) == INVITE
+    for later in ({"later": 1}, {"kind": "later"}, {"spec": SPEC.model_dump() | {"rules": 2}}):
+        with pytest.raises(ProtocolError, match="upgrade sparseloco"):
+            Record.unpack(msgpack.packb(GENESIS.model_dump() | later))
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

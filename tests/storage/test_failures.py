@@ -115,10 +115,11 @@ async def test_a_slow_transfer_that_keeps_moving_outlasts_the_stall_limit():
         assert await transfers.download(Link(url="it"), "it", 100) == b"x" * 50
 
 
-async def test_a_redirect_is_not_followed():
-    async def redirect(_):
-        raise web.HTTPFound("/elsewhere")
+@pytest.mark.parametrize("status", [302, 404, 407])
+async def test_a_proxy_speaking_for_the_store_is_an_outage_and_is_not_followed(status):
+    async def proxy(_):
+        return web.Response(status=status, headers={"Location": "/elsewhere"})
 
-    async with transfers_to(redirect, 30) as transfers:
-        with pytest.raises(StoreError, match="answered 302"):
+    async with transfers_to(proxy, 30) as transfers:
+        with pytest.raises(StoreUnavailableError, match=f"answered {status}"):
             await transfers.download(Link(url="it"), "it", 100)

@@ -60,8 +60,8 @@ class Network(AsyncExitStack):
     async def connect(self, name=None, identity=None):
         return await self.enter_async_context(connect(self.invite, identity, name, math.inf))
 
-    async def puppet(self, name=None):
-        connection = await self.connect(name or f"puppet-{next(self._numbers)}")
+    async def puppet(self, name=None, identity=None):
+        connection = await self.connect(name or f"puppet-{next(self._numbers)}", identity)
         run = await Run.open(connection, self.invite.coordinator)
         spool = Spool(self.root / f"spool-{next(self._numbers)}")
         replica = Replica(run, blank_weights(run.spec, CPU), spool)

@@ -2,6 +2,7 @@
 
 import random
 
+from sparseloco.coordinator.config import read_config, render_config
 from sparseloco.coordinator.initialize import initialize
 
 _WORDS = ["the", "node", "round", "store", "ledger", "seals", "gathers", "trains", "a", "payload", "and", "checks"]
@@ -19,7 +20,10 @@ def write_text(path, words=4000):
     return path
 
 
-def make_run(parent, **changes):
+def make_run(parent, architecture=None, **changes):
     tables = {name: SMALL.get(name, {}) | changes.get(name, {}) for name in SMALL | changes}
     initialize(parent / "run", [write_text(parent / "text.txt")], "tiny", changes=tables)
+    if architecture:
+        path = parent / "run/run.toml"
+        path.write_text(render_config(read_config(path).model_copy(update={"model": architecture})), "utf-8")
     return parent / "run"

@@ -53,6 +53,21 @@ def test_a_folders_binary_hidden_and_empty_files_are_left_out(tmp_path, caplog):
     assert "b.png" in caplog.text
 
 
+def test_keys_and_shards_inside_the_text_never_become_data(tmp_path, caplog):
+    own = ["run/coordinator.key", "run/data/tokenizer.json", "node/node.key", "shards/held-out.bin", "shards/train.bin"]
+    assert prepared(tmp_path, dict.fromkeys(own, b"secret") | {"a.txt": TEXT.encode()}) == [TEXT]
+    assert caplog.text.count("sparseloco's own") == 3
+    with pytest.raises(InputError, match="is not text"):
+        prepare([tmp_path / "in/run/coordinator.key"], tmp_path / "again", "bytes")
+
+
+def test_json_lines_named_json_are_read_as_such_and_guesses_are_pointed_out(tmp_path, caplog):
+    files = {"a.json.gz": gzip.compress(b'{"text": "a"}\n{"text": "b"}'), "b.json": b"[1]", "c.txt": b"caf\xe9 noir"}
+    assert sorted(prepared(tmp_path, files)) == ["[1]", "a", "b", "café noir"]
+    assert "b.json) are not JSON Lines" in caplog.text
+    assert "c.txt) are not UTF-8" in caplog.text
+
+
 def test_a_stray_nul_does_not_make_text_binary(tmp_path):
     assert prepared(tmp_path, {"a.txt": f"{TEXT}\0".encode()}) == [f"{TEXT}\0"]
 

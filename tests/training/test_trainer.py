@@ -113,6 +113,12 @@ def test_a_buffer_that_changes_in_training_is_refused_by_name(dataset):
         require_trainable(model)
 
 
+def test_a_model_that_sees_later_tokens_is_refused(dataset):
+    require_trainable(model_of(dataset, LLAMA | {"model_type": "bert", "is_decoder": True}))
+    with pytest.raises(InputError, match="not causal"):
+        require_trainable(model_of(dataset, LLAMA | {"model_type": "bert"}))
+
+
 def test_a_machine_that_fails_the_known_answers_does_not_take_part(monkeypatch):
     assert home_of_shared_weights(CPU) == CPU
     monkeypatch.setattr(known_answers, "EXPECTED", "other")

@@ -1,0 +1,80 @@
+"""What the round logic is told, and the effects that it asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sparseloco.protocol.accounts import Valid
+from sparseloco.protocol.records import Opening, Sealed, Verdict
+
+
+@dataclass(frozen=True)
+class Heard:
+    node: bytes
+    applied: int | None  # its last record
+
+
+@dataclass(frozen=True)
+class Left:
+    node: bytes
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The opening is in the store."""
+
+    opening: Opening
+    attempt: bytes
+
+
+@dataclass(frozen=True)
+class Committed:
+    node: bytes
+    attempt: bytes
+    commitment: bytes
+
+
+@dataclass(frozen=True)
+class Withdrew:
+    node: bytes
+    attempt: bytes
+    reason: str
+
+
+@dataclass(frozen=True)
+class Checked:
+    attempt: bytes
+    result: Valid | Verdict
+
+
+@dataclass(frozen=True)
+class Published:
+    """The record is in the store."""
+
+    sealed: Sealed
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+@dataclass(frozen=True)
+class Open:
+    opening: Opening
+
+
+@dataclass(frozen=True)
+class Check:
+    head: Sealed
+    commitment: bytes
+
+
+@dataclass(frozen=True)
+class Seal:
+    opening: Opening
+    gathered: Sequence[Valid]
+    verdicts: Sequence[Verdict]
+
+
+Event = Heard | Left | Opened | Committed | Withdrew | Checked | Published | Tick
+Effect = Open | Check | Seal
