@@ -71,6 +71,17 @@ async def compute(work: Callable[..., T], *arguments: object) -> T:
     return await asyncio.get_running_loop().run_in_executor(_tensor_thread, work, *arguments)
 
 
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Hold a cancellation until `work` ends. A thread cannot be stopped, and must not write after a clean-up."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with suppress(asyncio.CancelledError):  # a later one; the first is still on its way out
+                await asyncio.wait([task])
+
+
 async def gather(*work: Awaitable[T], at_once: int | None = None) -> list[T]:
     """Every result, in order. The first failure cancels the rest and is raised as it is."""
     turns = asyncio.Semaphore(at_once or len(work))

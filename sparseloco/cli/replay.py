@@ -11,7 +11,7 @@ from sparseloco.protocol.records import Record
 from sparseloco.protocol.wire import Blob
 from sparseloco.storage import keys
 from sparseloco.storage.source import fetch_blob
-from sparseloco.tasks import compute, gather
+from sparseloco.tasks import compute, gather, uninterrupted
 from sparseloco.training.task import Task
 
 log = logging.getLogger(__name__)
@@ -51,5 +51,5 @@ async def export_run(target: str, out: Path) -> Record:
             from sparseloco.training.export import Trained
 
             trained = await Trained.load(run)
-            await compute(trained.save, folder)
+            await uninterrupted(compute(trained.save, folder))
     return trained.record

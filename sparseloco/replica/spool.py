@@ -11,6 +11,7 @@ from sparseloco.algorithm.layout import Layout
 from sparseloco.algorithm.segment_format import Segment, open_segment
 from sparseloco.protocol.wire import Blob
 from sparseloco.storage.source import Source, fetch_blob
+from sparseloco.tasks import uninterrupted
 
 
 class Spool:
@@ -36,7 +37,8 @@ class Spool:
 
     async def download(self, source: Source, sequence: int, key: str, segment: Blob) -> None:
         """Also proves that the store has these bytes at this key, whatever is spooled already."""
-        await asyncio.to_thread(self.put, sequence, segment, await fetch_blob(source, key, segment))
+        data = await fetch_blob(source, key, segment)
+        await uninterrupted(asyncio.to_thread(self.put, sequence, segment, data))
 
     def reader(self, layout: Layout, sequence: int, segments: Sequence[Blob]) -> SegmentReader:
         def read(index: int) -> Segment:
