@@ -45,7 +45,7 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
         hangs_up = sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # not under nohup
         for number in (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])):
-            with suppress(NotImplementedError):
+            with suppress(NotImplementedError):  # Windows has no such handlers
                 loop.add_signal_handler(number, stop, number)
         return await task
 

@@ -28,11 +28,10 @@ async def open_run(target: str) -> AsyncIterator[Run]:
         return
     folder = RunFolder(Path(target))
     store = PatientStore(folder.open_store(), _STORE_SECONDS)
-    if (await store.catalog()).head is None:
+    if await store.head() is None:
         folder.require_not_begun(store.store)
         raise InputError(f"{store.store.location} holds no run yet; {folder.command()} begins it")
-    run = await folder.open_run(store)
-    yield run
+    yield await folder.open_run(store)
 
 
 async def read_status(target: str) -> Status:

@@ -52,8 +52,9 @@ def standard_library() -> list[Path]:
 async def _train(path: Path, nodes: int, children: Children) -> list[str]:
     """Each node's last fingerprint."""
     names = [f"node-{number + 1}" for number in range(nodes)]
+    folder = RunFolder(path)
     with live_progress() as show:
-        while not RunFolder(path).is_coordinated():
+        while not folder.is_coordinated():
             await asyncio.sleep(0.05)
         invite = await new_invite(path)
         print(f"The coordinator is at {invite.url}. Starting {', '.join(names)}.", file=sys.stderr)

@@ -58,8 +58,7 @@ async def coordinate(
 
 async def _load_keeper(folder: RunFolder, store: PatientStore, device_name: str) -> Keeper:
     device = await compute(home_of_shared_weights, choose_device(device_name))
-    catalog = await store.catalog()
-    if catalog.head is None:
+    if await store.head() is None:
         folder.require_not_begun(store.store)
         await begin_run(folder, store)
     run = await folder.open_run(store)
@@ -67,7 +66,7 @@ async def _load_keeper(folder: RunFolder, store: PatientStore, device_name: str)
     task = Task.unpack(run.spec.task)
     model = await compute(build_model, task, device)
     replica = Replica(run, weights_over(trainable(model)), Spool(folder.path / "spool"))
-    await replica.load_latest()
+    catalog = await replica.load_latest()
     settings = replica.head.record.settings
     if edited := folder.config.edits(settings):
         log.warning("The run has begun, so what %s says of %s has no effect", CONFIG, ", ".join(edited))

@@ -13,6 +13,7 @@ from sparseloco.algorithm.kernels import choose_kernels
 from sparseloco.algorithm.layout import Layout
 from sparseloco.algorithm.weights import Weights
 from sparseloco.errors import CorruptObjectError, InputError, LedgerError, MissingObjectError, ProtocolError
+from sparseloco.protocol.messages import Catalog
 from sparseloco.protocol.records import Checkpoint, Commitment, Contribution, RunSpec, Sealed
 from sparseloco.protocol.wire import Blob
 from sparseloco.replica.checkpoints import read_shards
@@ -72,11 +73,13 @@ class Replica:
                 self.unusable.add(sequence)
         return await self.load(0)
 
-    async def load_latest(self) -> None:
+    async def load_latest(self) -> Catalog:
+        """Reach the newest record, and return the catalog that led there."""
         catalog = await self.run.source.catalog()
         await self.restore(catalog.checkpoints)
         while self.sequence < (catalog.head or 0):
             await self.advance()
+        return catalog
 
     async def advance(self) -> Sequence[Norms]:
         """Apply the next record and return its payloads' norms. All are validated before a weight moves."""

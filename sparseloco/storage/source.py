@@ -44,8 +44,10 @@ class PatientStore:
         # The ledger is listed last, so that nothing else can seem to be ahead of it in a live run.
         checkpoints = keys.sequences(await self.list(keys.CHECKPOINTS))
         evaluations = keys.sequences(await self.list(keys.EVALUATIONS))
-        head = max(keys.sequences(await self.list(keys.LEDGER)), default=None)
-        return Catalog(head=head, checkpoints=checkpoints, evaluations=evaluations)
+        return Catalog(head=await self.head(), checkpoints=checkpoints, evaluations=evaluations)
+
+    async def head(self) -> int | None:
+        return max(keys.sequences(await self.list(keys.LEDGER)), default=None)
 
     async def fetch(self, key: str, limit: int) -> bytes:
         return await self.call(self.store.get, key, limit)

@@ -9,7 +9,8 @@ import logging
 import lzma
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -49,20 +50,21 @@ codecs.register_error(_LEGACY, _read_as_legacy)
 def find_files(paths: Sequence[Path]) -> list[Path]:
     """The text files among `paths` and inside them, each once. In a folder, other files are skipped."""
     found: dict[Path, Path] = {}
+    encoding = cache(_encoding)
     for path in paths:
         if path.is_dir():
             inside = list(_walk(path))
-            skipped = {file for file in inside if _encoding(file) is None}
+            skipped = {file for file in inside if encoding(file) is None}
             if skipped:
                 log.warning("Some files (%d, such as %s) are not text and are skipped", len(skipped), min(skipped))
             found |= {file.resolve(): file for file in inside if file not in skipped}
         elif not path.is_file():
             raise InputError(f"{path} is not a file or folder" if path.exists() else f"{path} does not exist")
-        elif path.name in _OWN_FILES or _encoding(path) is None:
+        elif path.name in _OWN_FILES or encoding(path) is None:
             raise InputError(f"{path} is not text; give plain text or JSON Lines, bare or as .gz, .bz2 or .xz")
         else:
             found[path.resolve()] = path
-    _point_out_guesses(list(found.values()))
+    _point_out_guesses({file: encoding(file) for file in found.values()})
     return list(found.values())
 
 
@@ -76,9 +78,9 @@ def read_documents(files: Sequence[Path]) -> Iterator[Document]:
             yield _plain_pieces(file)
 
 
-def _point_out_guesses(files: Sequence[Path]) -> None:
+def _point_out_guesses(files: Mapping[Path, str | None]) -> None:
     guesses = {
-        "are not UTF-8 and are read as Windows-1252": [file for file in files if _encoding(file) == _LEGACY],
+        "are not UTF-8 and are read as Windows-1252": [file for file in files if files[file] == _LEGACY],
         'are not JSON Lines with "text" and are read as they stand': [
             file for file in files if _suffix(file) == ".json" and not _is_json_lines(file)
         ],
