@@ -1,9 +1,11 @@
 """Payloads on local disk, so that a round needs memory for only one segment of each."""
 
 import asyncio
+import math
+import re
 import secrets
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sparseloco.algorithm.aggregation import SegmentReader
@@ -19,12 +21,12 @@ class Spool:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        shutil.rmtree(folder, ignore_errors=True)
+        self.clear(math.inf)
 
     def put(self, sequence: int, segment: Blob, data: bytes) -> None:
         path = self._path(sequence, segment)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(secrets.token_hex(8))
+        draft = path.with_name(secrets.token_hex(32))
         draft.write_bytes(data)
         draft.replace(path)
 
@@ -46,11 +48,15 @@ class Spool:
 
         return read
 
-    def clear(self, through: int) -> None:
-        """Drop every round up to and including sequence `through`."""
+    def clear(self, through: float) -> None:
+        """Drop every round up to and including sequence `through`. The folder may hold a user's files, which stay."""
         for folder in list(self._folder.glob("*")):
             if folder.name.isdecimal() and int(folder.name) <= through:
-                shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    for path in list(folder.iterdir()):
+                        if re.fullmatch("[0-9a-f]{64}", path.name):
+                            path.unlink()
+                    folder.rmdir()
 
     def _path(self, sequence: int, segment: Blob) -> Path:
         return self._folder / str(sequence) / segment.sha256.hex()
