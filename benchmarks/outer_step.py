@@ -33,7 +33,10 @@ from sparseloco.replica.replica import weights_over
 
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference.py"
 PEERS, DECAY, SIDE = 20, 0.95, 64
-RATIOS = {"cpu": {"compress": 5, "apply": 4}, "cuda": {"compress": 5, "apply": 5}}
+RATIOS = {  # "apply" is by the reference's own rule, and "orthogonal" is the default step beside that
+    "cpu": {"compress": 5, "apply": 4, "orthogonal": 1},
+    "cuda": {"compress": 5, "apply": 5, "orthogonal": 1},
+}
 CLIFF = 3.0  # times the Gaussian matrix's time
 LINEAR = 1.3  # times the smallest case's time for each parameter or peer
 MOST_MIB = 512
@@ -101,7 +104,7 @@ class Bench:
             with tempfile.TemporaryFile(buffering=0) as file:
                 sending = self._mib(partial(file.writelines, compressor.compress(trained, top_k, DECAY, "lloyd")))
                 sender = Sender(partial(open_segment, weights.layout, data=FileBytes(file.fileno())))
-                receiving = self._mib(partial(Average([sender] * peers, 1, "senders").apply_segment, weights, 0))
+                receiving = self._mib(partial(Average([sender] * peers, 1, "orthogonal").apply_segment, weights, 0))
             label = f"{shape[0]}x{shape[1]}, k={top_k}, {peers} peers"
             figures = f"compress {sending:4.0f} MiB, apply {receiving:4.0f} MiB"
             self._report(label, figures, max(sending, receiving) <= MOST_MIB)
@@ -110,6 +113,7 @@ class Bench:
     def _compare(self, title: str, update: Tensors, top_k: int, repeats: int) -> None:
         case = Case(update, top_k, PEERS, self.device)
         ours = {"compress": (case.compress, case.compress_pass), "apply": (case.apply, case.apply_pass)}
+        ours["orthogonal"] = case.apply_orthogonal, case.apply_pass
         for action, theirs in case.beside(self.reference) if self.reference else case.beside_torch():
             base = self._time(theirs, repeats)
             own, floor = (self._time(work, max(3, repeats)) for work in ours[action])
@@ -155,7 +159,7 @@ class Case:
     def __init__(self, update: Tensors, top_k: int, peers: int, device: torch.device, cold: bool = False) -> None:
         """Takes `update` apart as it goes. If `cold` the weights are zero, so that no update is too faint for them."""
         self.top_k, self.shared = top_k, {name: torch.zeros(x.shape, device=device) for name, x in update.items()}
-        self.step = OuterStep(self.shared, top_k, error_decay=0)
+        self.step = OuterStep(self.shared, top_k, error_decay=0, average="senders")
         longer = {name: _wrapped(update.pop(name).to(device), peers) for name in self.shared}
         self.payloads = [
             self.step.compress({name: longer[name][_shift(x, peer) :][: len(x)] for name, x in self.shared.items()})
@@ -172,12 +176,17 @@ class Case:
     def apply(self) -> None:
         self.step.apply(self.payloads)
 
+    def apply_orthogonal(self) -> None:
+        self.step.average = "orthogonal"
+        self.apply()
+        self.step.average = "senders"
+
     def apply_as_node(self) -> None:
-        """One decoding, with validation and the fingerprint."""
+        """The default step in one decoding, with validation and the fingerprint."""
         weights = weights_over(self.shared)
         senders = [Sender(split_payload(weights.layout, memoryview(data)).__getitem__) for data in self.payloads]
         for index in range(len(weights.layout.segments)):
-            Average(senders, self.step.lr, "senders").apply_segment(weights, index)
+            Average(senders, self.step.lr, "orthogonal").apply_segment(weights, index)
 
     def compress_pass(self) -> None:
         """The least traffic that compressing needs: three tensors read and one written."""
@@ -206,11 +215,13 @@ class Case:
             across = tensor.shape[1] // SIDE
             sent[name] = [[part.roll(-peer * across, 0) for part in sent[name]] for peer in range(len(self.payloads))]
         yield "apply", apply
+        yield "orthogonal", apply
 
     def beside_torch(self) -> Iterator[tuple[str, Work]]:
-        plain = OuterStep(self.shared, self.top_k, DECAY, self.step.lr, backend="torch")
+        plain = OuterStep(self.shared, self.top_k, DECAY, self.step.lr, average="senders", backend="torch")
         yield "compress", partial(plain.compress, self.trained)
         yield "apply", partial(plain.apply, self.payloads)
+        yield "orthogonal", partial(plain.apply, self.payloads)
 
 
 class FileBytes:

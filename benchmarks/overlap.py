@@ -54,8 +54,8 @@ def slowed_node(seconds, *arguments):
 
 
 def make_run(path, data, port, overlap, options):
-    study = PRESETS["overlap"]()
-    scale, recipe = study.scale, study.rows[0].recipe
+    study = PRESETS["small"]()
+    scale, recipe = study.scale, study.chosen(["sparseloco"])[0].recipe
     rules = {"total": options.rounds, "min_nodes": NODES, "overlap": overlap, "batch_cap": 1, "divergence": 0}
     changes = {
         "run": {"seed": options.seed},
@@ -63,7 +63,7 @@ def make_run(path, data, port, overlap, options):
         "data": {"sequence_length": scale.sequence_length},
         "rounds": rules | {"evaluate_every": 1, "evaluate_samples": 256, "keep_everything": True},
         "inner": {"steps": STEPS, "batch_size": BATCH, "lr": recipe.lr, "warmup_steps": scale.warmup_steps},
-        "outer": {"lr": recipe.outer_lr, "error_decay": recipe.momentum, "top_k": recipe.top_k},
+        "outer": {"average": options.average},
         "scoring": {"enabled": False},
     }
     initialize(path, [data], "tiny", changes=changes)
@@ -139,6 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("--down", type=float, default=1.0, help="Mbit/s")
     parser.add_argument("--up", type=float, default=0.4, help="Mbit/s")
     parser.add_argument("--delay", type=float, default=10, help="milliseconds each way")
+    parser.add_argument("--average", default="orthogonal", help="outer.average")
     parser.add_argument("--seed", type=int, default=0)
     os.environ["OMP_NUM_THREADS"] = "1"
     sys.exit(0 if run(main(parser.parse_args())) else "A target was missed")

@@ -72,7 +72,7 @@ def sizes(work):
     for _ in range(RECENT_ROUNDS):  # until the record holds every recent round's clipping limits
         gathered = [valid(node) for node in nodes]
         opening = open_round(head, {node.public: settings.inner.batch_size for node in nodes})
-        head = sealed(close_round(head, opening, gathered, verdicts))
+        head = sealed(close_round(spec, head, opening, gathered, verdicts))
     assert any(part.factors for part in head.record.contributions)
     keys = [chance.randbytes(32) for _ in range(MAX_BANS)]
     crowd = {

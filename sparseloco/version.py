@@ -2,7 +2,7 @@
 
 from sparseloco.errors import VersionError
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def too_new(what: str, found: int, newest: int) -> str:

@@ -38,7 +38,7 @@ from sparseloco.node.options import Hardware, Terms
 from sparseloco.protocol.data_ledger import count_samples
 from sparseloco.protocol.messages import Commit, Pace, Poll
 from sparseloco.protocol.records import Commitment, Evaluation, Opening
-from sparseloco.protocol.settings import Outer, Scoring
+from sparseloco.protocol.settings import Scoring
 from sparseloco.protocol.signing import Identity
 from sparseloco.protocol.wire import Blob
 from sparseloco.storage import keys
@@ -56,8 +56,7 @@ TABLES = {
     "inner": {"steps": 15, "batch_size": 8, "lr": 4e-3, "warmup_steps": 30},
     # Nobody is late or gone because the machine is busy, and a ruined run goes on to its end.
     "rounds": {"gather": 10, "deadline": 600, "silence": 600, "divergence": 0, "evaluate_samples": 1024},
-    "outer": {"error_decay": Outer().error_decay},  # this and the next are the defaults, which the tiny preset lowers
-    "scoring": Scoring().model_dump(),
+    "scoring": Scoring().model_dump(),  # the defaults, which the tiny preset lowers
 }
 _PASSAGE, _PASSAGES = 512, 8000  # characters in each, and how many; a run reads under a third of them
 _USUAL_SPEED = 100.0  # samples a second

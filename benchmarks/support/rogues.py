@@ -60,7 +60,7 @@ class Codec:
     def decode(self, payload):
         moved = self.zeros()
         if payload:
-            OuterStep(moved).apply([payload])
+            OuterStep(moved, average="all").apply([payload])
         return {name: -tensor for name, tensor in moved.items()}
 
     def encode(self, update):

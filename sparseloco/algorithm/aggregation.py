@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +17,18 @@ from torch import Tensor
 from sparseloco.algorithm.block_format import CodedBlock
 from sparseloco.algorithm.kernels.interface import Step
 from sparseloco.algorithm.layout import Block, runs_within
-from sparseloco.algorithm.limits import MAX_TOTAL_WEIGHT
+from sparseloco.algorithm.limits import MAX_TOTAL_WEIGHT, SMALLEST
 from sparseloco.algorithm.segment_format import Segment
 from sparseloco.algorithm.threads import spread
 from sparseloco.algorithm.weights import Weights, add_fingerprints, share
 from sparseloco.errors import InputError
 
-AVERAGES = ("senders", "all")
+AVERAGES = ("orthogonal", "senders", "all")
 GROUP_BYTES = 28 << 20  # of one block from many senders, in memory at once
 _SENDER_BYTES = 4096  # a decoder's state
 
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 SegmentReader = Callable[[int], Segment]  # by segment number, so that a payload need not be in memory whole
 
 
@@ -78,7 +81,11 @@ def norms_from(squares: Mapping[str, Sequence[Sequence[float]]], payloads: int) 
 
 @dataclass(frozen=True)
 class Average:
-    """One round's step: `rate` times the weighted mean over each coordinate's senders, or over all.
+    """One round's step: `rate` times the weighted mean over each coordinate's "senders" or over "all", or "orthogonal".
+
+    The orthogonal step takes each tile's direction from the senders' sum, with its singular values made about equal,
+    and its length from the senders' own norms, times `gain`. Where payloads are merged, the `stage` before the merge
+    sets the length and the one after it the direction, because the sum compresses better than its orthogonal form.
 
     Blocks are validated as they are decoded. A bad one raises PayloadError, perhaps with the weights
     partly stepped; `measure` the payloads first where that must not happen.
@@ -87,6 +94,7 @@ class Average:
     senders: Sequence[Sender]
     rate: float
     over: str
+    stage: Literal["whole", "before merge", "after merge"] = "whole"
 
     def __post_init__(self) -> None:
         if sum(sender.weight for sender in self.senders) > MAX_TOTAL_WEIGHT:
@@ -137,13 +145,46 @@ class Average:
             tables = [segment.read(block).table for segment in segments]
         counts = np.array([[sender.weight] for sender in self.senders], np.int64)
         factors = np.array([[sender.factors.get(block.name, 1.0)] for sender in self.senders], np.float64)
+        if self.over == "orthogonal":
+            densities = np.array([segment.top_k for segment in segments]) / block.tiling.tile_elements
+            terms, scale = self._orthogonal_terms(_levels(tables) * factors, counts, densities)
+            orthogonalized = block.tiling.tile_rows > 1 and self.stage != "before merge"
+            return Step(block, values, groups, terms, scale, rescaled=True, orthogonalized=orthogonalized)
         amounts = _levels(tables) * (self.rate * factors * counts)
         if self.over == "all":
             amounts, counts = amounts / counts.sum(), np.zeros_like(counts)
-        # The finest unit in which no coordinate's sum can pass 2**30, and which is itself a normal float32.
-        exponent = max(math.frexp(math.fsum(np.abs(amounts).max(axis=1)))[1] - 30, -126)
-        terms = (np.rint(np.ldexp(amounts, -exponent)).astype(np.int64) << 32) + counts
-        return Step(block, values, groups, terms, math.ldexp(1, exponent))
+        numerators, unit = _in_fixed_point(amounts, 30)
+        return Step(block, values, groups, (numerators << 32) + counts, unit)
+
+    def _orthogonal_terms(self, levels: Floats, counts: Integers, densities: Floats) -> tuple[Integers, float]:
+        """Each sender counts by its weight times its size, so one that sends next to nothing shortens no step."""
+        amounts = levels * counts
+        sizes = np.abs(amounts).max(axis=1)
+        if (total := math.fsum(sizes)) < SMALLEST:
+            return np.zeros(levels.shape, np.int64), 0.0
+        shares = sizes / total
+        squares = levels * levels * shares[:, None]
+        exponent = math.frexp(math.fsum(squares.max(axis=1)))[1] // 2 - 14  # so that no coordinate's sum passes 2**30
+        lower = np.rint(np.ldexp(squares, -2 * exponent)).astype(np.int64)
+        senders, density = 1 / math.fsum(shares * shares), math.fsum(shares * densities)
+        scale = self.rate * (1.0 if self.stage == "after merge" else gain(senders, density))
+        # 23 bits, so that float32 holds each sum exactly and int64 the sum of a tile's squares.
+        return (_in_fixed_point(amounts, 23)[0] << 32) + lower, float(np.float32(math.ldexp(scale, exponent)))
+
+
+def gain(senders: float, density: float) -> float:
+    """How many times as long as a typical sender's update the orthogonal step is. docs/results.md has the fit.
+
+    More senders average out more noise and allow a longer step, up to a limit. A sparser update is shorter than the
+    progress that it stands for. Stored runs replay by these very numbers, so others would need a new average.
+    """
+    return 1.9 * math.sqrt(senders / (senders + 1.5) * (1 + 1 / (16 * density)))
+
+
+def _in_fixed_point(amounts: Floats, bits: int) -> tuple[Integers, float]:
+    """In the finest unit in which no coordinate's sum can pass 2**bits, and which is itself a normal float32."""
+    exponent = max(math.frexp(math.fsum(np.abs(amounts).max(axis=1)))[1] - bits, -126)
+    return np.rint(np.ldexp(amounts, -exponent)).astype(np.int64), math.ldexp(1, exponent)
 
 
 def _groups(segments: Sequence[Segment], block: Block) -> list[list[Segment]]:
@@ -157,5 +198,5 @@ def step_memory(segments: Sequence[Segment], block: Block) -> int:
     return working + (2 * coded if coded <= GROUP_BYTES else 3 * GROUP_BYTES + 8 * block.size)
 
 
-def _levels(tables: Sequence[bytes]) -> NDArray[np.float64]:
+def _levels(tables: Sequence[bytes]) -> Floats:
     return np.frombuffer(b"".join(tables), np.float32).reshape(-1, 4).astype(np.float64)

@@ -1,5 +1,6 @@
 """Median clipping: no sender's tensor counts for more than a typical sender's."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import median_high, median_low
 
@@ -8,6 +9,33 @@ Norms = Mapping[str, float]  # by tensor
 RECENT_ROUNDS = 4
 _TRUSTED_SENDERS = 3  # fewer cannot outvote one bad sender
 MOST_GROWTH = 4.0  # honest norms about triple from the first round of warm-up to the second
+
+_USUAL_CHANGE = 1e-3  # of a weight in one round, as a root mean square, where nothing better is known
+
+
+def total_norm(norms: Norms) -> float:
+    return math.sqrt(math.fsum(norm * norm for norm in norms.values()))
+
+
+def usual_norm(elements: int, recent: Sequence[Norms]) -> float:
+    """About the norm of a sound payload, for one who does not know the inner learning rate."""
+    return median_high(map(total_norm, recent)) if recent else _USUAL_CHANGE * math.sqrt(elements)
+
+
+def voters(norms: Sequence[Norms], usual: float) -> Sequence[Norms]:
+    """The senders whose norms set the limits.
+
+    Where half of them are far larger than the other half, as when one of two is broken, the median cannot tell which
+    half is sound. The half that is nearer to the `usual` norm, by ratio, then decides alone.
+    """
+    ranked = sorted((own for own in norms if any(own.values())), key=lambda own: (total_norm(own), sorted(own.items())))
+    if not ranked or len(ranked) % 2:
+        return ranked
+    half = len(ranked) // 2
+    low, high = total_norm(ranked[half - 1]), total_norm(ranked[half])
+    if high <= MOST_GROWTH * low:
+        return ranked
+    return ranked[half:] if low * high < usual * usual else ranked[:half]
 
 
 def clip_limits(norms: Sequence[Norms], recent: Sequence[Norms]) -> dict[str, float]:

@@ -13,20 +13,24 @@ from sparseloco.algorithm.layout import Layout
 from sparseloco.algorithm.segment_format import split_payload
 from sparseloco.algorithm.weights import Weights
 
-EXPECTED = "b1fea24d5f1d775226180ea8c32bec26"
+EXPECTED = (
+    "b41cc63d20242948f2458dd7a7e88ef5",
+    "b1fea24d5f1d775226180ea8c32bec26",
+    "d993c3d8468b0f7211f8eed09379fe35",
+)
 
 # Each tensor's shape and the range of its exponent field. "faint" has subnormals and lies around the
 # magnitude below which values count as zero.
 _TENSORS = {"matrix": ((70, 130), 115, 128), "vector": ((4500,), 100, 140), "faint": ((64, 64), 0, 34)}
 
 
-def answer(device: torch.device, kernels: Kernels) -> str:
-    """A digest of the payloads and fingerprints of two rounds, which between them use every rounding."""
+def answer(device: torch.device, kernels: Kernels) -> tuple[str, ...]:
+    """Running digests of the payloads and fingerprints of one round of each average, which use every rounding."""
     layout = Layout({name: shape for name, (shape, _, _) in _TENSORS.items()})
     weights = Weights(_noise("shared", device), layout, kernels)
     compressors = [Compressor(weights) for _ in range(3)]
-    digest = hashlib.sha256()
-    for quantizer, over in (("lloyd", "senders"), ("sigma", "all")):
+    digest, answers = hashlib.sha256(), []
+    for quantizer, over in (("lloyd", "senders"), ("sigma", "all"), ("lloyd", "orthogonal")):
         senders = []
         for peer, compressor in enumerate(compressors):
             payload = b"".join(compressor.compress(_noise(f"{over} {peer}", device), 700, 0.95, quantizer))
@@ -35,7 +39,8 @@ def answer(device: torch.device, kernels: Kernels) -> str:
             senders.append(Sender(segments.__getitem__, 2 * peer + 1, {"matrix": 1 / (peer + 1)}))
         Average(senders, 0.7, over).apply(weights)
         digest.update(weights.fingerprint().encode())
-    return digest.hexdigest()[:32]
+        answers.append(digest.hexdigest()[:32])
+    return tuple(answers)
 
 
 def _noise(seed: str, device: torch.device) -> dict[str, Tensor]:

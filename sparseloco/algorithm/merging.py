@@ -48,7 +48,7 @@ class Merge:
 
     @cached_property
     def _average(self) -> Average:
-        return Average(self.senders, 1.0, self.over)
+        return Average(self.senders, 1.0, self.over, "before merge")
 
     def _segment(self, error: Weights, index: int, *, keep: bool) -> MergedSegment:
         kernels, segments = error.kernels, [sender.segment(index) for sender in self.senders]

@@ -1,5 +1,6 @@
 """`OuterStep`: the whole algorithm behind two calls, for use in any trainer."""
 
+import math
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from sparseloco.algorithm.aggregation import AVERAGES, Average, SegmentReader, Sender, measure, measure_each
-from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits
+from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits, usual_norm, voters
 from sparseloco.algorithm.compressor import Compressor
 from sparseloco.algorithm.kernels import choose_kernels
 from sparseloco.algorithm.layout import TILE_SIDE, Layout
 from sparseloco.algorithm.limits import MAX_OUTER_RATE
 from sparseloco.algorithm.quantizer import QUANTIZERS
+from sparseloco.algorithm.run_length import usual_error_decay
 from sparseloco.algorithm.segment_format import split_payload
 from sparseloco.algorithm.weights import Weights
 from sparseloco.errors import InputError, PayloadError, UpdateError
@@ -39,10 +41,12 @@ class OuterStep:
         shared: The float32 weights that all peers hold; `apply` updates them in place. A tensor
             that stands under several names is sent and updated once.
         top_k: Entries sent from each tile, which has 4096 unless `tile_side` is given.
-        error_decay: What remains of the error buffer from one round to the next.
+        error_decay: What remains of the error buffer from one round to the next. By default 0.85, or the
+            paper's 0.95 with one of its averages.
         lr: The outer learning rate.
         quantizer: "lloyd" fits sign times two magnitudes; "sigma" is the paper's.
-        average: Divide each coordinate by the number of its "senders", or by "all" peers.
+        average: "orthogonal" suits any number of peers with `lr` at 1. The paper's rules divide each coordinate by
+            the number of its "senders", or by "all" peers, and need `lr` tuned for their number.
         clip: Scale each payload's tensors down to the median norm first.
         backend: "numba", "triton", "torch", or "auto" for numba on the CPU, Triton on CUDA and torch elsewhere.
         tile_side: A power of two from 8 to 256, the same on every peer. Triton serves only 64.
@@ -56,10 +60,10 @@ class OuterStep:
         self,
         shared: Mapping[str, Tensor],
         top_k: int = 128,
-        error_decay: float = 0.95,
+        error_decay: float | None = None,
         lr: float = 1.0,
         quantizer: str = "lloyd",
-        average: str = "senders",
+        average: str = "orthogonal",
         clip: bool = False,
         *,
         backend: str = "auto",
@@ -67,7 +71,8 @@ class OuterStep:
     ) -> None:
         if tile_side not in TILE_SIDES:
             raise InputError(f"tile_side must be a power of two from 8 to 256, not {tile_side!r}")
-        self.top_k, self.error_decay, self.lr = top_k, error_decay, lr
+        self.top_k, self.lr = top_k, lr
+        self.error_decay = usual_error_decay(average) if error_decay is None else error_decay
         self.quantizer, self.average, self.clip = quantizer, average, clip
         self._shared = _distinct(_named_tensors(shared, "shared", InputError))
         self._names = set(shared)
@@ -162,7 +167,9 @@ def step_equally(
     settings: OuterSettings,
 ) -> list[Norms]:
     """Step by validated payloads that all weigh the same. Returns the recent clipping limits for the next round."""
-    limits = clip_limits(norms, recent_limits) if settings.clip else {}
+    usual = usual_norm(sum(map(math.prod, weights.layout.shapes.values())), recent_limits)
+    deciding = voters(norms, usual) if settings.average == "orthogonal" else norms
+    limits = clip_limits(deciding, recent_limits) if settings.clip else {}
     senders = [Sender(reader, factors=clip_factors(own, limits)) for reader, own in zip(readers, norms, strict=True)]
     Average(senders, settings.lr, settings.average).apply(weights)
     return [*recent_limits, limits][-RECENT_ROUNDS:] if limits else recent_limits

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sparseloco.cli.access import as_operator
-from sparseloco.coordinator.setup.config import change_settings
+from sparseloco.coordinator.setup.config import change_settings, following_length
 from sparseloco.coordinator.setup.run_folder import RunFolder
 from sparseloco.errors import InputError, LedgerError, printable
 from sparseloco.protocol.messages import Accepted, AskStatus, MakeChange, Status
@@ -51,7 +51,7 @@ def extension(status: Status, rounds: int) -> Change:
     assert status.settings
     if status.state == "stopped":
         raise InputError("the run was stopped; `sparseloco resume` goes on with the rounds that it has left")
-    return Change(settings={"rounds.total": status.settings.rounds.total + rounds})
+    return Change(settings=following_length(status.settings, {"rounds.total": status.settings.rounds.total + rounds}))
 
 
 def new_settings(status: Status, assignments: Sequence[str], from_round: int) -> Change:
@@ -64,7 +64,7 @@ def new_settings(status: Status, assignments: Sequence[str], from_round: int) ->
         texts[name.strip()] = text
     tables = change_settings(status.settings, texts).model_dump()
     values = {name: tables[name.partition(".")[0]][name.partition(".")[2]] for name in texts}
-    return Change(settings=values, from_round=from_round)
+    return Change(settings=following_length(status.settings, values), from_round=from_round)
 
 
 def find_node(status: Status, wanted: str) -> bytes:

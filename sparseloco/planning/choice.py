@@ -41,6 +41,7 @@ def added_seconds(work: Workload, mode: Mode, ranks: Ranks = ONE_RANK) -> float:
     """What a mode adds to a round. Moving moments costs the same for any batch, so large batches favour it."""
     share = work.parameters / ranks.count
     outer = share * (12 / _BUS + 1 / CPU_SPEED.compress + 1 / CPU_SPEED.sweep)  # once to the device and twice back
+    outer += share / CPU_SPEED.orthogonalize * (work.settings.outer.average == "orthogonal")
     moments = work.settings.inner.steps * 16 * (share if ranks.sharded else work.parameters) / _BUS
     forward = 2 * (work.parameters + work.model.frozen_parameters) * work.round_tokens / ranks.count / _FLOPS
     return mode.shared_on_host * outer + mode.moments_on_host * moments + mode.recompute * forward

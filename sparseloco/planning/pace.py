@@ -23,10 +23,11 @@ class OuterSpeed:
 
     compress: float  # parameters a second
     sweep: float  # parameters a second, for the part of applying that visits every weight
+    orthogonalize: float  # parameters a second, which the default step takes on top of that
     decode: float  # payload bytes a second, to validate them or to add them up
 
 
-CPU_SPEED = OuterSpeed(compress=7e8, sweep=2e9, decode=8e8)  # about what two cores do
+CPU_SPEED = OuterSpeed(compress=7e8, sweep=2e9, orthogonalize=1e8, decode=8e8)  # about what two cores do
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def exchange(
     others, decoding = work.download_bytes(gathered, is_among=True), gathered * payload / speed.decode
     send = _streamed(work.parameters / speed.compress, payload / min(link.upload, store.upload), segments)
     download, sweep = others / min(link.download, store.download), work.parameters / speed.sweep
-    apply = sweep + work.download_bytes(gathered) / speed.decode
+    orthogonalizing = work.parameters / speed.orthogonalize * (work.settings.outer.average == "orthogonal")
+    apply = sweep + orthogonalizing + work.download_bytes(gathered) / speed.decode
     seal = _streamed(gathered * payload / coordinator.download, decoding, gathered) + apply
     if merged := work.merged_bytes(gathered):  # which no node can fetch ahead
         seal += _streamed(sweep + decoding + work.parameters / speed.compress, merged / coordinator.upload, segments)

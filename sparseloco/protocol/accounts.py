@@ -1,12 +1,13 @@
 """How one record leads to the next. The coordinator writes by these rules, and `verify` checks by them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits
+from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits, usual_norm, voters
 from sparseloco.protocol.changes import take_changes
 from sparseloco.protocol.data_ledger import count_samples
-from sparseloco.protocol.records import Change, Contribution, Opening, Record, Sealed, Seat, Verdict
+from sparseloco.protocol.records import Change, Contribution, Opening, Record, RunSpec, Sealed, Seat, Verdict
 from sparseloco.protocol.standings import Reward, Scores
 from sparseloco.protocol.wire import Blob
 
@@ -18,6 +19,7 @@ _NOT_INHERITED: dict[str, object] = {
     "restores": None,
     "weights": (),
 }
+_SENT_CHANGE = 0.2  # of a weight in a payload, as a root mean square, over the sum of the round's AdamW rates
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def open_round(head: Sealed, batches: Mapping[bytes, int]) -> Opening:
 
 
 def close_round(
+    spec: RunSpec,
     head: Sealed,
     opening: Opening,
     gathered: Sequence[Valid],
@@ -52,7 +55,7 @@ def close_round(
     before = head.record
     seats = {seat.node: seat.ranges for seat in opening.seats}
     samples = [count_samples(seats.pop(valid.node)) for valid in gathered]
-    limits = clip_limits([valid.norms for valid in gathered], before.limits) if before.settings.outer.clip else {}
+    limits = _limits(spec, before, [valid.norms for valid in gathered]) if before.settings.outer.clip else {}
     contributions = tuple(
         Contribution(
             commitment=valid.commitment,
@@ -96,6 +99,7 @@ def with_merged(head: Sealed, record: Record, segments: Sequence[Blob], error: s
 
 
 def discard_round(
+    spec: RunSpec,
     head: Sealed,
     opening: Opening,
     gathered: Sequence[Valid],
@@ -107,7 +111,7 @@ def discard_round(
     """An empty round that pauses the run, in place of one whose step would break the model."""
     discarded = {valid.node: Verdict(node=valid.node, outcome="discarded", reason=halt) for valid in gathered}
     said = [discarded.get(verdict.node, verdict) for verdict in verdicts]
-    return close_round(head, opening, (), said, changes, halt, scores)
+    return close_round(spec, head, opening, (), said, changes, halt, scores)
 
 
 def amend(head: Sealed, changes: Sequence[Change], halt: str | None = None) -> Record:
@@ -130,6 +134,23 @@ def roll_back(head: Sealed, change: Change, target: Record, shards: Sequence[Blo
         **{name: getattr(target, name) for name in ("step", "samples", "data", "limits", "fingerprint")},
         state="paused",
     )
+
+
+def _limits(spec: RunSpec, before: Record, norms: Sequence[Norms]) -> dict[str, float]:
+    if before.settings.outer.average == "orthogonal":  # the other averages must replay stored runs as they were
+        norms = voters(norms, _expected_norm(spec, before))
+    return clip_limits(norms, before.limits)
+
+
+def _expected_norm(spec: RunSpec, before: Record) -> float:
+    """Of a sound payload. AdamW moves a weight by about its rate at each step, whatever the gradients' size."""
+    elements, steps = sum(map(math.prod, spec.tensors.values())), before.settings.inner.steps
+    if not spec.task:  # participants bring their own optimizer
+        return usual_norm(elements, before.limits)
+    rate = before.settings.learning_rate(before.step + steps // 2, before.total_steps)
+    # To a power of two, because the last bit of the schedule's cosine may differ between machines.
+    norm = _SENT_CHANGE * steps * rate * math.sqrt(elements)
+    return norm and math.ldexp(1, math.frexp(norm)[1])
 
 
 def _follow(head: Sealed, changes: Sequence[Change], halt: str | None, /, **news: object) -> Record:

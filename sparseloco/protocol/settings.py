@@ -14,6 +14,8 @@ from sparseloco.protocol.wire import Model, first_problem
 Value = bool | int | float | str
 
 _MANY = 10**9
+# With overlap, a node goes on from this mix of its own weights into the new shared ones. See docs/overlap.md.
+OVERLAP_MIXING = 0.3
 SECONDS: JsonDict = {"unit": "seconds"}  # marks a setting that may be written as "15m"
 
 
@@ -41,16 +43,24 @@ class Inner(Model):
 class Outer(Model):
     """How the nodes' work is compressed and combined."""
 
-    top_k: int = Field(default=128, ge=1, le=4096, description="Entries sent out of each tile of 4096.")
-    error_decay: float = Field(default=0.95, ge=0, le=1, description="The part of the unsent update kept each round.")
+    top_k: int = Field(
+        default=128, ge=1, le=4096, description='Entries sent out of each tile of 4096. "auto" follows rounds.total.'
+    )
+    error_decay: float = Field(
+        default=0.95,
+        ge=0,
+        le=1,
+        description='The part of the unsent update kept each round. "auto" follows rounds.total.',
+    )
     lr: float = Field(
         default=1.0, gt=0, le=MAX_OUTER_RATE, description="The shared weights move by this times the average."
     )
     quantizer: Literal["lloyd", "sigma"] = Field(
         default="lloyd", description='"lloyd" fits levels; "sigma" is the paper\'s.'
     )
-    average: Literal["senders", "all"] = Field(
-        default="senders", description='Divide each coordinate among its "senders", or among "all" gathered nodes.'
+    average: Literal["orthogonal", "senders", "all"] = Field(
+        default="orthogonal",
+        description='"orthogonal" suits any number of nodes. The paper\'s "senders" and "all" need lr tuned to it.',
     )
     clip: bool = Field(default=True, description="Scale each node's tensors down to the median norm.")
     merge_top_k: int = Field(

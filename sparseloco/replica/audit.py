@@ -118,7 +118,7 @@ async def _check_round(run: Run, before: Sealed, record: Record, norms: Sequence
     # Scores rest on samples that the coordinator drew in secret, so they are taken as stated.
     stated = Scores(standings=record.standings, banned=record.banned, rewards=record.rewards)
     scores = stated if settings.scoring.enabled or not record.rewards else None
-    expected = close_round(before, opening, gathered, record.verdicts, record.changes, record.halt, scores)
+    expected = close_round(run.spec, before, opening, gathered, record.verdicts, record.changes, record.halt, scores)
     if record.merged:
         expected = with_merged(before, expected, record.merged, record.merge_error)
     if norms is None:

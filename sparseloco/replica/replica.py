@@ -16,6 +16,7 @@ from sparseloco.errors import CorruptObjectError, InputError, LedgerError, Missi
 from sparseloco.protocol.accounts import needs_merging
 from sparseloco.protocol.messages import Catalog
 from sparseloco.protocol.records import Commitment, Record, RunSpec, Sealed, Term
+from sparseloco.protocol.settings import Outer
 from sparseloco.protocol.wire import Blob
 from sparseloco.replica.checkpoints import read_manifest, read_shards
 from sparseloco.replica.downloads import Downloads, downloads_of
@@ -38,6 +39,11 @@ def blank_weights(spec: RunSpec, device: torch.device) -> Weights:
 def weights_over(tensors: Mapping[str, Tensor]) -> Weights:
     layout = Layout({name: tensor.shape for name, tensor in tensors.items()})
     return Weights(tensors, layout, choose_kernels(tensor.device for tensor in tensors.values()))
+
+
+def round_step(applied: Sequence[Sender], outer: Outer) -> Average:
+    """For what a record applies: the nodes' payloads or, in a run that merges, the one made of them."""
+    return Average(applied, outer.lr, outer.average, "after merge" if outer.merge_top_k else "whole")
 
 
 class Replica:
@@ -157,8 +163,7 @@ class Replica:
         return add_fingerprints(shares)
 
     def _step(self, record: Record) -> Average:
-        outer = self.head.record.settings.outer
-        return Average(self.senders(record.sequence, record.applied), outer.lr, outer.average)
+        return round_step(self.senders(record.sequence, record.applied), self.head.record.settings.outer)
 
     def senders(self, sequence: int, terms: Sequence[Term]) -> list[Sender]:
         """Of payloads that are spooled for this record."""

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from sparseloco.protocol.settings import OVERLAP_MIXING
 from sparseloco.training.devices import CPU
 from sparseloco.training.footprint import WINDOW_ELEMENTS
-
-# Progress that was made from a node's own weights fits the shared ones badly, and better a part of the way back.
-LEAN = 0.3
 
 
 class Base:
@@ -18,7 +16,7 @@ class Base:
     A round calls `move_to`, then `carry` whenever the shared weights have moved, and last `counted`.
     """
 
-    def __init__(self, lean: float = LEAN) -> None:
+    def __init__(self, lean: float = OVERLAP_MIXING) -> None:
         self._lean = lean
         self.tensors: dict[str, Tensor] = {}
         self._shared: Mapping[str, Tensor] | None = None

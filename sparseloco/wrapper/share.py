@@ -11,6 +11,7 @@ from sparseloco.algorithm.clipping import Norms
 from sparseloco.algorithm.compressor import Compressor
 from sparseloco.algorithm.layout import Layout
 from sparseloco.algorithm.outer_step import check_settings, step_equally
+from sparseloco.algorithm.run_length import usual_error_decay
 from sparseloco.algorithm.segment_format import split_payload
 from sparseloco.sharding.exchange import Exchange
 from sparseloco.sharding.pieces import local
@@ -25,10 +26,10 @@ class Outer:
     """As `OuterStep` has them."""
 
     top_k: int = 128
-    error_decay: float = 0.95
+    error_decay: float = usual_error_decay("orthogonal")
     lr: float = 1.0
     quantizer: str = "lloyd"
-    average: str = "senders"
+    average: str = "orthogonal"
     clip: bool = False
 
     def check(self) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
+from sparseloco.algorithm.run_length import usual_error_decay
 from sparseloco.errors import InputError, ReplicaError
 from sparseloco.version import require_readable
 from sparseloco.wrapper.in_group import GroupRounds, make_equal
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _STATE_FORMAT = 1
 _USUAL_STEPS = 15
+_UNSTATED_DEFAULTS = {"average": "senders", "error_decay": 0.95}  # of a saved state that names none
 
 
 class _RunEnded(BaseException):
@@ -85,9 +87,12 @@ class SparseLoCo:
         if invite is None and (unused := _given(folder=folder, name=name, local_buffers=local_buffers or None)):
             raise InputError(f"{min(unused)} needs an invite")
         self.outer = Outer(**outer)
+        if error_decay is None:
+            self.outer.error_decay = usual_error_decay(self.outer.average)
         self.outer.check()
         self.sync_every = _USUAL_STEPS if sync_every is None else _whole(sync_every)
         self._first_settings = self._settings()
+        self._defaults = {key: value for key, value in asdict(self.outer).items() if key not in outer}
         self._model, self._optimizers, self._group = model, bare_optimizers(inner_optimizer), group
         self._sync_on_exit, self._master_weights, self._device = sync_on_exit, master_weights, device
         self._application = None
@@ -171,7 +176,7 @@ class SparseLoCo:
         """A copy of this rank's state, on the CPU. Save it with the model's and the optimizer's, one for each rank."""
         changed = {key: value for key, value in self._settings().items() if value != self._first_settings[key]}
         header = {"format": _STATE_FORMAT, "coordinated": bool(self._application), "settings": changed}
-        return header | self._rounds().state()
+        return header | {"defaults": dict(self._defaults)} | self._rounds().state()
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -184,6 +189,10 @@ class SparseLoCo:
             raise InputError(f"this state was saved {'with' if state['coordinated'] else 'without'} an invite")
         self._rounds().load(state)
         if not self._application:  # a run's settings are in its ledger
+            # A resumed training keeps the defaults that it began with, whatever this version's are.
+            began_with = state.get("defaults", _UNSTATED_DEFAULTS)
+            self._defaults = {key: began_with.get(key, value) for key, value in self._defaults.items()}
+            self._first_settings |= self._defaults
             for key, value in (self._first_settings | state["settings"]).items():
                 setattr(self if key == "sync_every" else self.outer, key, value)
 

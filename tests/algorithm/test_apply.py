@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sparseloco import OuterStep
-from sparseloco.algorithm.aggregation import Average, Sender
+from sparseloco.algorithm.aggregation import AVERAGES, Average, Sender, gain
 from sparseloco.algorithm.clipping import clip_limits
 from sparseloco.algorithm.kernels import choose_kernels
 from sparseloco.algorithm.layout import Layout
@@ -53,10 +53,12 @@ def test_the_order_of_payloads_does_not_matter():
     assert same_bits(applied(payloads, clip=True), applied(payloads[::-1], clip=True))
 
 
-def test_weights_that_nobody_sent_keep_their_bits():
+@pytest.mark.parametrize(("average", "step"), [("senders", 0.5), ("orthogonal", 0.5 * gain(1, 1 / 32))])
+def test_weights_that_nobody_sent_keep_their_bits(average, step):
     shared = {"w": torch.tensor([-0.0, 1e-42, 1.0, 2.0])}
-    OuterStep(shared).apply([payload_of({"w": torch.tensor([0.0, 0.0, 0.0, 0.5])})])
-    assert same_bits(shared, {"w": torch.tensor([-0.0, 1e-42, 1.0, 1.5])})
+    OuterStep(shared, average=average).apply([payload_of({"w": torch.tensor([0.0, 0.0, 0.0, 0.5])})])
+    assert same_bits({"w": shared["w"][:3]}, {"w": torch.tensor([-0.0, 1e-42, 1.0])})
+    assert float(shared["w"][3]) == pytest.approx(2 - step, abs=0 if average == "senders" else 1e-6)
 
 
 def test_no_payloads_change_nothing():
@@ -70,7 +72,8 @@ def test_clipping_scales_an_outlier_down_to_the_median():
     payloads = [payload_of(update) for update in updates]
 
     def norms(clip):
-        return [float(part.norm()) for part in applied(payloads, {"w": (192, 64)}, clip=clip)["w"].split(64)]
+        stepped = applied(payloads, {"w": (192, 64)}, average="senders", clip=clip)
+        return [float(part.norm()) for part in stepped["w"].split(64)]
 
     small, median, large = norms(clip=False)
     assert large > 400 * median
@@ -106,7 +109,7 @@ def test_senders_of_nothing_do_not_pull_the_median_to_zero():
 
 def test_tied_weights_move_once_and_strided_ones_move_at_all():
     tied, strided = torch.zeros(64, 64), torch.zeros(70, 64).t()
-    step = OuterStep({"in": tied, "out": tied, "strided": strided}, top_k=4096)
+    step = OuterStep({"in": tied, "out": tied, "strided": strided}, top_k=4096, average="senders")
     step.apply([step.compress({"in": tied + 1, "out": tied + 1, "strided": strided + 2})])
     assert torch.equal(tied, torch.ones(64, 64))
     assert torch.equal(strided, torch.full((64, 70), 2.0))
@@ -174,7 +177,14 @@ def test_views_of_one_buffer_may_touch_but_not_overlap():
 @pytest.mark.parametrize("value", ["1", None])
 def test_a_setting_that_is_no_number_is_named(setting, value):
     with pytest.raises(InputError, match=setting):
-        OuterStep(zeros(ONE), **{setting: value})
+        OuterStep(zeros(ONE), **{setting: "1"})
+    setattr(step := OuterStep(zeros(ONE)), setting, value)
+    with pytest.raises(InputError, match=setting):
+        step.apply([])
+
+
+def test_naming_one_of_the_papers_averages_brings_its_error_decay_too():
+    assert [OuterStep(zeros(ONE), average=one).error_decay for one in AVERAGES] == [0.85, 0.95, 0.95]
 
 
 def test_the_optimizer_loads_no_network_or_model_code():

@@ -49,7 +49,7 @@ def test_numba_and_torch_agree_on_random_cases(device):
         settings = {
             "top_k": choice.choice([1, 7, 64, 128, 1000, 4096]),
             "quantizer": choice.choice(["lloyd", "sigma"]),
-            "average": choice.choice(["senders", "all"]),
+            "average": choice.choice(["orthogonal", "senders", "all"]),
             "clip": choice.random() < 0.5,
             "lr": choice.random(),
         }

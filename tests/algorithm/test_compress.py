@@ -59,7 +59,7 @@ def test_the_error_buffer_keeps_exactly_what_receivers_did_not_get(backend, quan
 def test_without_decay_everything_is_sent_in_the_end(backend):
     shapes = {"w": (64, 64)}
     shared, update = zeros(shapes), noise(shapes, 3)
-    step = OuterStep(shared, top_k=512, error_decay=1.0, backend=backend)
+    step = OuterStep(shared, top_k=512, error_decay=1.0, average="senders", backend=backend)
     step.apply([step.compress(moved(shared, update))])
     for _ in range(40):
         step.apply([step.compress(shared)])

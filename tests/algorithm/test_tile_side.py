@@ -15,11 +15,13 @@ def test_back_ends_agree_on_every_tile_size(side, part):
     top_k, outcomes = side * side // part, []
     for backend in ("numba", "torch"):
         shared = {name: torch.zeros(shape) for name, shape in SHAPES.items()}
-        step = OuterStep(shared, top_k, backend=backend, tile_side=side)
+        step = OuterStep(shared, top_k, average="senders", backend=backend, tile_side=side)
         step.apply([payload := step.compress(trained)])
-        outcomes.append((payload, step.fingerprint()))
         moved, sizes = shared["ragged"][:side, :side] != 0, trained["ragged"][:side, :side].abs()
         assert torch.equal(moved, sizes >= sizes.flatten().topk(top_k).values[-1])
+        plain, step.average = step.fingerprint(), "orthogonal"
+        step.apply([payload])
+        outcomes.append((payload, plain, step.fingerprint()))
     assert outcomes[0] == outcomes[1]
 
 

@@ -13,9 +13,12 @@ from tests.support.forks import Forked
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 
-PROGRAMS = ["within", "select", "subtract", "count_entries", "sum_remainders", "scatter", "move", "row_sums"]
+PROGRAMS = ["within", "select", "subtract", "count_entries", "sum_remainders", "scatter", "row_sums"]
+PROGRAMS += ["move", "move_rescaled"]
 ROUNDED_ONCE = {"add.rn.f32", "sub.rn.f32", "mul.rn.f32", "div.rn.f32", "cvt.rn.f32.s32", "cvt.rn.f32.u32"}
+ROUNDED_ONCE |= {"sqrt.rn.f32", "cvt.rn.f32.s64", "cvt.rn.f32.u64"}
 EXACT = re.compile(r"(abs|mov|selp|setp\.\w+|(ld|st)\.[\w.]+)\.f32")
+ON_SMALL_INTEGERS = re.compile(r"cvt\.rn\.f16\.[su]32|cvt\.rzi\.s32\.f32|(wg)?mma\.[\w.]+\.f32\.f16\.f16(\.f32)?")
 
 
 def run(*arguments, **environment):
@@ -58,6 +61,8 @@ def test_the_programs_compile_for_sm_80_and_sm_90_with_no_fused_approximate_or_f
             assert f".target sm_{capability}" in ptx
             assert (tmp_path / f"{name}.{capability}.cubin").read_bytes().startswith(b"\x7fELF")
             instructions = re.findall(r"^\s*(?:@!?%\w+ )?([a-z][\w.]*\.b?f(?:16|32|64)[\w.]*)\s", ptx, re.MULTILINE)
+            if name == "move_rescaled":  # its matrix products are of bytes, and exact
+                instructions = [found for found in instructions if not ON_SMALL_INTEGERS.fullmatch(found)]
             used |= {instruction for instruction in instructions if not EXACT.fullmatch(instruction)}
         # With a rounding stated, the assembler may not fuse an operation either.
         assert {"add.rn.f32", "mul.rn.f32", "div.rn.f32"} <= used <= ROUNDED_ONCE

@@ -7,7 +7,7 @@ import torch
 
 from sparseloco import PayloadError, UpdateError
 from sparseloco.algorithm import aggregation
-from sparseloco.algorithm.aggregation import Average, Sender
+from sparseloco.algorithm.aggregation import AVERAGES, Average, Sender
 from sparseloco.algorithm.compressor import Compressor
 from sparseloco.algorithm.kernels import checked_kernels
 from sparseloco.algorithm.kernels.gpu import backend
@@ -63,9 +63,7 @@ def test_bytes_errors_and_weights_are_those_of_torch(kernels, seed):
     shapes = {"m": (choice.randint(1, 100), choice.randint(1, 100)), "v": (choice.randint(1, 5000),)}
     textures = [names[(2 * seed + peer) % len(names)] for peer in range(2)]
     top_k = [ks[seed % len(ks)], choice.choice(ks)]
-    assert_agrees(
-        kernels, Layout(shapes), textures, top_k, ["lloyd", "sigma"][seed % 2], ["senders", "all"][seed // 2 % 2]
-    )
+    assert_agrees(kernels, Layout(shapes), textures, top_k, ["lloyd", "sigma"][seed % 2], AVERAGES[seed // 2 % 3])
 
 
 def test_many_segments_windows_and_groups_change_nothing(kernels, monkeypatch):
@@ -76,10 +74,11 @@ def test_many_segments_windows_and_groups_change_nothing(kernels, monkeypatch):
     assert_agrees(kernels, layout, ["gaussian", "all zero", "heavy tails"], [4096, 64, 300])
 
 
-def test_a_merge_is_that_of_torch(kernels):
+@pytest.mark.parametrize("over", ["orthogonal", "senders"])
+def test_a_merge_is_that_of_torch(kernels, over):
     layout = Layout({"m": (30, 70), "v": (9,)})
     payloads = [split_payload(layout, memoryview(payload_of(noise(layout.shapes, seed)))) for seed in range(3)]
-    merge = Merge([Sender(segments.__getitem__) for segments in payloads], "senders", 200, 0.9)
+    merge = Merge([Sender(segments.__getitem__) for segments in payloads], over, 200, 0.9)
     ours = Weights(copied(noise(layout.shapes, 3), DEVICE), layout, kernels)
     theirs = Weights(noise(layout.shapes, 3), layout, host_kernels("torch"))
     assert merge.take(ours, 0) == merge.take(theirs, 0)
@@ -87,10 +86,10 @@ def test_a_merge_is_that_of_torch(kernels):
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="too slow for the interpreter")
-def test_large_tensors_agree(kernels):
-    assert_agrees(
-        kernels, Layout({"embedding": (50257, 768), "vector": (5_000_000,)}), ["gaussian"] * 3, [128, 32, 4096]
-    )
+@pytest.mark.parametrize("over", ["orthogonal", "senders"])
+def test_large_tensors_agree(kernels, over):
+    layout = Layout({"embedding": (50257, 768), "vector": (5_000_000,)})
+    assert_agrees(kernels, layout, ["gaussian"] * 3, [128, 32, 4096], "lloyd", over)
 
 
 def test_launches_and_round_trips_do_not_grow_with_the_number_of_tensors(kernels, monkeypatch):

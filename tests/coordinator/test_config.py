@@ -23,7 +23,9 @@ def test_a_new_folder_has_a_private_key_and_a_commented_config_that_reads_back(p
     config = read_config(path)
     assert (config.run.name, config.inner.steps) == ('a "b" \\ é 🙂', 2)
     assert render_config(config) == path.read_text("utf-8")
-    assert "# Entries sent out of each tile of 4096.\ntop_k = 128\n" in path.read_text("utf-8")
+    assert '# Entries sent out of each tile of 4096. "auto" follows rounds.total.\ntop_k = 128\n' in path.read_text(
+        "utf-8"
+    )
     assert stat.S_IMODE(path.with_name("coordinator.key").stat().st_mode) == 0o600
 
 

@@ -26,7 +26,7 @@ def _examples():
     entries, pace = (records.Entry(node=key, commitment=signed),), messages.Pace(samples_per_second=1, overhead=0)
     return [
         head.record,
-        accounts.close_round(head, opening, [accounts.Valid(key, signed, {"w": 1.0})], [verdict], [change]),
+        accounts.close_round(spec, head, opening, [accounts.Valid(key, signed, {"w": 1.0})], [verdict], [change]),
         accounts.roll_back(head, records.Change(roll_back_to=0), head.record, [blob]),
         opening,
         claim,

@@ -18,7 +18,7 @@ from sparseloco.training.shard_cache import DISK_BYTES
 MBIT = 1e6 / 8
 MODEL = Footprint({f"layer{n}": (8192, 8192) for n in range(16)}, {}, {}, 2048)
 WORK = Workload(MODEL, Settings(rounds=Rounds(total=100)))
-INSTANT = OuterSpeed(math.inf, math.inf, math.inf)
+INSTANT = OuterSpeed(math.inf, math.inf, math.inf, math.inf)
 SETTING = Setting(
     peers=20,
     link=Link(100 * MBIT, 20 * MBIT, 0),

@@ -145,6 +145,11 @@ def test_a_wrappers_state_loads():
     _, _, outer = wrapped()
     outer.load_state_dict(torch.load(STORED / "wrapper.pt", weights_only=True))
     assert {"round": outer.round, "step": outer.step, "fingerprint": outer.fingerprint()} == EXPECTED["wrapper"]
+    assert (outer.outer.average, outer.outer.error_decay) == ("senders", 0.95)
+    _, _, again = wrapped()
+    assert again.outer.average == "orthogonal"
+    again.load_state_dict(outer.state_dict())
+    assert again.outer == outer.outer
 
 
 def test_a_study_opens_with_its_results(stored):

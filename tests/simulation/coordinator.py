@@ -11,6 +11,7 @@ from sparseloco.protocol.changes import require_possible
 from sparseloco.protocol.records import Sealed, Verdict
 from sparseloco.protocol.wire import Blob, sha256
 from tests.simulation.weights import step
+from tests.support.scene import SPEC
 
 TICK = 0.5  # seconds
 
@@ -100,7 +101,7 @@ class Coordinator:
             gathered, verdicts, scores = decision.gathered, decision.verdicts, None
             if head.record.settings.scoring.enabled:
                 gathered, verdicts, scores = self._score(decision, head.record)
-            terms = (head, decision.opening, gathered, verdicts, decision.changes)
+            terms = (SPEC, head, decision.opening, gathered, verdicts, decision.changes)
             if gathered and self._world.weather.brings("divergence"):
                 return accounts.discard_round(*terms, halt="the loss would rise")
             draft = accounts.close_round(*terms, halt=decision.halt, scores=scores)

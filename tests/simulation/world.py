@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from contextlib import closing
 
-from sparseloco.protocol.records import Change, Record, RunSpec
+from sparseloco.protocol.records import Change, Record
 from sparseloco.protocol.settings import Inner, Rounds, Scoring, Settings
 from tests.simulation.clock import Clock
 from tests.simulation.coordinator import Coordinator, seal
@@ -12,10 +12,10 @@ from tests.simulation.members import Node, Operator
 from tests.simulation.referee import Referee, Violation, require
 from tests.simulation.weather import Store, Weather
 from tests.simulation.weights import FIRST
+from tests.support.scene import SPEC
 
 STORM_SECONDS = 45
 RECOVERY_SECONDS = 150  # for each step of the recovery; the longest rest between empty rounds is 60
-_SPEC = RunSpec(name="simulation", tensors={"w": (1,)}, weights=(), task=b"")
 
 
 def simulate(seed):
@@ -45,7 +45,7 @@ class World:
             silence=self.silence,
         )
         settings = Settings(rounds=rules, inner=Inner(steps=2, batch_size=4), scoring=Scoring(enabled=seed % 2 == 1))
-        genesis = Record(kind="genesis", sequence=0, previous=None, spec=_SPEC, settings=settings, fingerprint=FIRST)
+        genesis = Record(kind="genesis", sequence=0, previous=None, spec=SPEC, settings=settings, fingerprint=FIRST)
         self.store.put(("record", 0), seal(genesis))
         self.coordinators = [Coordinator(self)]
         self.nodes = {key: Node(self, key) for key in (bytes([n]) * 32 for n in range(chance.randint(2, 5)))}

@@ -21,7 +21,7 @@ SMALL = {
     },
     "scoring": {"enabled": False},
     "inner": {"steps": 2, "batch_size": 4, "lr": 0.01, "warmup_steps": 3},
-    "outer": {"error_decay": 0.95},  # the default, so that tuning the tiny preset moves no test
+    "outer": {"top_k": 128, "error_decay": 0.95},  # as in a long run, whatever a test's length
 }
 
 

@@ -2,10 +2,11 @@
 
 from sparseloco.coordinator.rounds import events, logic
 from sparseloco.protocol.accounts import Valid, amend, close_round
-from sparseloco.protocol.records import Change, Record, Sealed
+from sparseloco.protocol.records import Change, Record, RunSpec, Sealed
 from sparseloco.protocol.settings import Rounds, Scoring, Settings
 
 A, B, C, D = (letter.encode() * 32 for letter in "ABCD")
+SPEC = RunSpec(name="scene", tensors={"w": (1,)}, weights=(), task=b"")
 
 
 class Scene:
@@ -64,7 +65,8 @@ class Scene:
 
     def publish(self, scores=None):
         seal = self.seal
-        record = close_round(self.machine.head, self.opening, seal.gathered, seal.verdicts, seal.changes, scores=scores)
+        terms = self.machine.head, self.opening, seal.gathered, seal.verdicts, seal.changes
+        record = close_round(SPEC, *terms, scores=scores)
         self.opening = self.closing = self.seal = None
         self.tell(events.Published(Sealed(record, bytes(32))))
 

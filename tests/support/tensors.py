@@ -65,5 +65,5 @@ def payload_of(update, **settings):
 def dense(payload, shapes):
     """The update that a payload carries."""
     shared = zeros(shapes)
-    OuterStep(shared).apply([payload])
+    OuterStep(shared, average="all").apply([payload])
     return {name: -tensor for name, tensor in shared.items()}

@@ -19,6 +19,12 @@ from sparseloco.algorithm.quantizer import Quantizer
 RUN = 4096  # weights in each of a fingerprint's row sums
 KEYS = np.frombuffer(hashlib.shake_128(b"sparseloco fingerprint").digest(4 * RUN), np.uint32) | np.uint32(1)
 
+# Each iteration is X ← a·X - b·X·XᵀX, with a and b in 64ths. Together they take every singular value that is over a
+# twentieth of the Frobenius norm to between 0.6 and 1. More iterations gave no lower loss.
+NEWTON_SCHULZ = ((161, 152), (155, 134), (140, 100))
+COEFFICIENT_BITS = 6
+FRACTION_BITS = 14  # X is in fixed point. No singular value passes 1.1, so entries fit 16 bits and their sums 32
+
 RowSums = NDArray[np.uint64]  # for each run of a block's weights, the sum of bits times key, modulo 2**64
 
 
@@ -37,6 +43,9 @@ class Step(NamedTuple):
     `groups` yields every sender's block once, in order, and as many at a time as fit in memory.
     `terms[sender, code]` has a numerator in its upper half and a divisor in its lower, so that one
     integer addition sums both. A weight moves by `numerator / max(divisor, 1) * scale`.
+
+    If `rescaled`, the lower halves hold squares instead. The numerators then give only a tile's direction, which is
+    `orthogonalized` or not, and the tile moves by `scale` times the root of the sum of its lower halves.
     """
 
     block: Block
@@ -44,6 +53,8 @@ class Step(NamedTuple):
     groups: Iterable[Sequence[CodedBlock]]
     terms: NDArray[np.int64]
     scale: float
+    rescaled: bool = False
+    orthogonalized: bool = False
 
 
 class Kernels(Protocol):
@@ -63,7 +74,7 @@ class Kernels(Protocol):
         """
 
     def step(self, steps: Sequence[Step], *, keep: bool, hashed: bool) -> list[RowSums]:
-        """Decode, validate and average. The result replaces `shared` only if `keep`.
+        """Decode, validate and average, with all `steps` rescaled or none. The result replaces `shared` if `keep`.
 
         Returns the result's row sums if `hashed`, and empty arrays otherwise. A bad block raises
         PayloadError, possibly after weights have moved.

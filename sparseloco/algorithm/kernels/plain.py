@@ -10,7 +10,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sparseloco.algorithm.block_format import CodedBlock, Positions, decode_block, write_block
-from sparseloco.algorithm.kernels.interface import KEYS, RUN, RowSums, Step, Update
+from sparseloco.algorithm.kernels.interface import (
+    COEFFICIENT_BITS,
+    FRACTION_BITS,
+    KEYS,
+    NEWTON_SCHULZ,
+    RUN,
+    RowSums,
+    Step,
+    Update,
+)
 from sparseloco.algorithm.layout import Tiling
 from sparseloco.algorithm.limits import LARGEST, SMALLEST
 from sparseloco.algorithm.quantizer import Quantizer, Statistics, Values
@@ -56,7 +65,7 @@ def _compress(update: Update, top_k: int, decay: float, quantizer: Quantizer) ->
 
 
 def _select(tiling: Tiling, error: Tensor, top_k: int) -> tuple[Positions, Values]:
-    tiles = _padded_tiles(tiling, error)
+    tiles = _padded_tiles(tiling, error).flatten(1)
     magnitudes = tiles.abs()
     quotas = torch.from_numpy(tiling.quotas(top_k)).to(error.device)[:, None]
     least = magnitudes.topk(int(quotas.max())).values.gather(1, quotas - 1)
@@ -70,14 +79,44 @@ def _select(tiling: Tiling, error: Tensor, top_k: int) -> tuple[Positions, Value
 
 def _stepped(step: Step) -> Tensor:
     """The new weights as integers, so that untouched ones keep their bits on any device."""
-    block, shared, groups, terms, scale = step
+    block, shared, groups, terms, scale, rescaled, orthogonalized = step
     sums = torch.zeros(len(shared), dtype=torch.int64, device=shared.device)
     for coded, table in zip(chain.from_iterable(groups), terms, strict=True):
         positions, codes = decode_block(coded)
         offsets = torch.from_numpy(block.tiling.offsets(positions)).to(shared.device)
         sums[offsets] += torch.from_numpy(table[codes]).to(shared.device)
-    change = (sums >> 32).int().float() / (sums & 0xFFFFFFFF).int().clamp(min=1).float() * scale
+    if rescaled:
+        tiles = _rescaled(_padded_tiles(block.tiling, sums), orthogonalized)
+        change = _joined(block.tiling, tiles) * scale
+    else:
+        change = (sums >> 32).int().float() / (sums & 0xFFFFFFFF).int().clamp(min=1).float() * scale
     return torch.where(change.abs() < SMALLEST, shared.view(torch.int32), (shared - change).view(torch.int32))
+
+
+def _rescaled(sums: Tensor, orthogonalized: bool) -> Tensor:
+    """Each tile's direction, at the length that its lower halves ask for."""
+
+    def total(tiles: Tensor) -> Values:  # numpy takes the roots, because torch's are not always exactly rounded
+        return tiles.sum((1, 2), keepdim=True).cpu().numpy().astype(np.float32)
+
+    def times(tiles: Tensor, factors: Values) -> Tensor:
+        return tiles.float() * torch.from_numpy(factors).to(tiles.device)
+
+    x = sums >> 32
+    x = times(x, (1 << FRACTION_BITS) / np.sqrt(total(x * x).clip(min=1))).round().long()
+    for linear, cubic in NEWTON_SCHULZ if orthogonalized else ():
+        x = _rounded(linear * x - cubic * _product(x, _product(x.mT, x)), COEFFICIENT_BITS)
+    return times(x, np.sqrt(total(sums & 0xFFFFFFFF) / total(x * x).clip(min=1)))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In fixed point. float64 holds these integers' sums exactly, and MPS lacks it."""
+    device = torch.device("cpu") if left.is_mps else left.device
+    return _rounded((left.to(device).double() @ right.to(device).double()).long().to(left.device), FRACTION_BITS)
+
+
+def _rounded(numbers: Tensor, bits: int) -> Tensor:
+    return (numbers + (1 << bits - 1)) >> bits
 
 
 def _row_sums(bits: Tensor) -> RowSums:
@@ -87,7 +126,13 @@ def _row_sums(bits: Tensor) -> RowSums:
 
 
 def _padded_tiles(tiling: Tiling, block: Tensor) -> Tensor:
-    """One tile to a row. Ragged tiles are filled with zeros, which are never chosen."""
+    """By tile, row and column. Ragged tiles are filled with zeros, which are never chosen."""
     height, width = min(tiling.rows, tiling.tile_rows), min(tiling.cols, tiling.tile_cols)
     matrix = pad(block.view(tiling.rows, tiling.cols), (0, -tiling.cols % width, 0, -tiling.rows % height))
-    return matrix.view(len(matrix) // height, height, -1, width).transpose(1, 2).reshape(-1, height * width)
+    return matrix.view(len(matrix) // height, height, -1, width).transpose(1, 2).reshape(-1, height, width)
+
+
+def _joined(tiling: Tiling, tiles: Tensor) -> Tensor:
+    """The flat block that `_padded_tiles` cut."""
+    bands = tiles.reshape(-(-tiling.rows // tiling.tile_rows), -1, *tiles.shape[1:]).transpose(1, 2)
+    return bands.flatten(2).flatten(0, 1)[: tiling.rows, : tiling.cols].flatten()

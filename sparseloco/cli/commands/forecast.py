@@ -78,6 +78,7 @@ def plan(
 ) -> None:
     """Forecast a run's memory, traffic, duration and cost."""
     from sparseloco.cli.plan import as_object, find_subject, notes, plan_lines
+    from sparseloco.coordinator.setup.config import following_length
     from sparseloco.planning.choice import choose_mode
     from sparseloco.planning.plan import Prices, Setting, make_plan
 
@@ -94,7 +95,8 @@ def plan(
         raise InputError("this run was made with `init --weights`, so it has no model or data to forecast from")
     changes = given(**{"rounds.total": rounds, "rounds.gather": gather, "inner.steps": steps, "outer.top_k": top_k})
     changes |= given(**{"outer.merge_top_k": merge_top_k})
-    work = replace(subject.work, settings=subject.work.settings.changed(changes))
+    settings = subject.work.settings
+    work = replace(subject.work, settings=settings.changed(following_length(settings, changes)))
     setting = Setting(
         peers=peers or work.settings.rounds.gather,
         link=links[0],

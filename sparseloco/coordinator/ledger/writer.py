@@ -150,7 +150,7 @@ class LedgerWriter:
         head = self.replica.head
         settings = head.record.settings
         choice = choice or Choice(decision.gathered, decision.verdicts)
-        terms = (head, decision.opening, choice.gathered, choice.verdicts, decision.changes)
+        terms = (self.replica.run.spec, head, decision.opening, choice.gathered, choice.verdicts, decision.changes)
         draft = close_round(*terms, halt=decision.halt, scores=choice.scores)
         if needs_merging(head, draft):
             draft = await self._merger.draft(head, draft, self.archive.store)

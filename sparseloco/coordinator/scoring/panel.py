@@ -25,7 +25,7 @@ from sparseloco.protocol.records import Commitment, Verdict
 from sparseloco.protocol.signing import short_id
 from sparseloco.protocol.standings import Scores
 from sparseloco.replica.disk import blank_like
-from sparseloco.replica.replica import Replica
+from sparseloco.replica.replica import Replica, round_step
 from sparseloco.tasks import compute
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,8 @@ class Panel:
         twins = [[entrants[index] for index in sorted(group)] for group in await asyncio.to_thread(gate.copies, alike)]
 
         def senders(chosen: Sequence[Entrant]) -> list[Sender]:
-            parts = close_round(head, decision.opening, [entrant.valid for entrant in chosen], ()).contributions
+            valid = [entrant.valid for entrant in chosen]
+            parts = close_round(self._replica.run.spec, head, decision.opening, valid, ()).contributions
             return [Sender(one.read, part.weight, part.factors) for one, part in zip(chosen, parts, strict=True)]
 
         selection = Selection(head.record, book, current.trials, entrants, peers, screenings, self._edges)
@@ -135,7 +136,7 @@ class Panel:
     async def held_out_loss(self, count: int, instead: Sequence[Sender] = ()) -> float:
         """After the step that `choose` has just settled on, or the one that these senders make `instead`."""
         if instead:
-            await (await self.prepare()).trials.step(instead, 1.0)
+            await (await self.prepare()).trials.take(round_step(instead, self._replica.head.record.settings.outer))
         assert self._scratch
         return await self._evaluator.held_out_loss(self._scratch.tensors, count)
 

@@ -1,7 +1,7 @@
 """run.toml: reading it, and writing one with a comment on every setting."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,15 +9,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 from yarl import URL
 
+from sparseloco.algorithm.run_length import error_decay_for, top_k_for
 from sparseloco.coordinator.setup import toml_text
 from sparseloco.coordinator.setup.setting_values import SettingError, build, full_names, unknown_key
 from sparseloco.errors import InputError
-from sparseloco.protocol.settings import Settings
+from sparseloco.protocol.settings import Settings, Value
 from sparseloco.protocol.wire import Model, Name
 from sparseloco.version import require_readable
 
 FORMAT = 1
 
+_BY_LENGTH: dict[str, Callable[[int], float]] = {"top_k": top_k_for, "error_decay": error_decay_for}  # in [outer]
 _HEADER = """\
 # A sparseloco run. The coordinator's first start fixes everything here but [server] and [store]:
 # from then on the ledger holds the settings, and `sparseloco set` changes them.
@@ -151,21 +153,46 @@ class RunConfig(Settings):
 
     @property
     def settings(self) -> Settings:
-        return Settings(**{name: getattr(self, name) for name in Settings.model_fields})
+        return _completed(Settings(**{name: getattr(self, name) for name in Settings.model_fields}))
 
     def edits(self, in_force: Settings) -> list[str]:
         """The settings that this file states, and that differ from those in force."""
         return [
             f"{name}.{key}"
-            for name, section in self.settings
-            for key in sorted(section.model_fields_set)
-            if getattr(section, key) != getattr(getattr(in_force, name), key)
+            for name, section in in_force
+            for key in sorted(getattr(self, name).model_fields_set)
+            if getattr(section, key) != getattr(getattr(self, name), key)
         ]
+
+
+def _without_auto(tables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Saying "auto" is the same as leaving the setting out."""
+    if not isinstance(outer := tables.get("outer"), dict):
+        return tables
+    autos = [key for key in _BY_LENGTH if str(outer.get(key)).strip().lower() == "auto"]
+    return {**tables, "outer": {key: value for key, value in outer.items() if key not in autos}}
+
+
+def _completed(settings: Settings) -> Settings:
+    """With what was left out chosen for the run's length."""
+    outer, rounds = settings.outer, settings.rounds.total
+    chosen = {key: choose(rounds) for key, choose in _BY_LENGTH.items() if key not in outer.model_fields_set}
+    return settings.model_copy(update={"outer": outer.model_copy(update=chosen)})
+
+
+def following_length(settings: Settings, values: Mapping[str, Value]) -> dict[str, Value]:
+    """These changes and, if they include rounds.total, those to the settings that had suited the old length."""
+    old, more = settings.rounds.total, {}
+    if isinstance(new := values.get("rounds.total"), int) and new > 0 and settings.outer.average == "orthogonal":
+        for key, choose in _BY_LENGTH.items():
+            if getattr(settings.outer, key) == choose(old) != choose(new) and f"outer.{key}" not in values:
+                more[f"outer.{key}"] = choose(new)
+    return {**values, **more}
 
 
 def parse_config(tables: dict[str, Any], origin: object) -> RunConfig:
     try:
-        return build(RunConfig, tables)
+        return build(RunConfig, _without_auto(tables))
     except SettingError as error:
         raise InputError(f"{origin}: {error}") from None
 
@@ -176,7 +203,7 @@ def read_config(path: Path) -> RunConfig:
     if isinstance(run := tables.get("run"), dict):
         require_readable(str(path), run.get("format"), FORMAT)
     try:
-        return build(RunConfig, tables)
+        return build(RunConfig, _without_auto(tables))
     except SettingError as error:
         line = toml_text.line_of(text, error.place)
         raise InputError(f"{path}, line {line}: {error}" if line else f"{path}: {error}") from None
@@ -194,7 +221,7 @@ def change_settings(settings: Settings, assignments: Mapping[str, str]) -> Setti
         if f"{section}.{key}" not in full_names(Settings):
             raise unknown_key(Settings, section, key)
         tables[section][key] = text.strip().strip("\"'")
-    return build(Settings, tables)
+    return _completed(build(Settings, _without_auto(tables)))
 
 
 def render_config(config: RunConfig) -> str:
@@ -209,5 +236,6 @@ def render_config(config: RunConfig) -> str:
                 continue
             if isinstance(section, Model):
                 lines.append(f"# {type(section).model_fields[key].description}")
-            lines.append(toml_text.assignment(key, value))
+            is_auto = name == "outer" and key in _BY_LENGTH and key not in section.model_fields_set
+            lines.append(toml_text.assignment(key, "auto" if is_auto else value))
     return "\n".join(lines) + "\n"

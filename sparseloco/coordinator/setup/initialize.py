@@ -7,6 +7,7 @@ from shutil import copyfile
 from typing import TYPE_CHECKING, Any
 
 from sparseloco.algorithm.layout import Layout
+from sparseloco.algorithm.run_length import top_k_for
 from sparseloco.coordinator.setup import own_weights
 from sparseloco.coordinator.setup.config import RunConfig, parse_config, render_config
 from sparseloco.coordinator.setup.presets import PRESETS, nearest_preset
@@ -46,6 +47,9 @@ def initialize(
         if prepared:
             tables["data"]["path"] = str(prepared.resolve())
         config = _configure(path, tables, changes)
+        if config.outer.average == "orthogonal" and (top_k := tables.get("outer", {}).get("top_k")):
+            tables["outer"]["top_k"] = top_k_for(config.rounds.total, top_k)  # a preset's own k is for its own length
+            config = _configure(path, tables, changes)
         if config.model.get("frozen"):  # before the data, which may take hours
             found = Footprint.of_table(config.model, config.data.sequence_length, 1)
             log.info("The patterns freeze %d tensors and leave %d to train", len(found.frozen), len(found.tensors))

@@ -35,7 +35,6 @@ PRESETS = {
             "model": _llama(128, 384, 3, 4, 128),
             "rounds": {"total": 24, "checkpoint_every": 10, "evaluate_every": 3},
             "inner": {"steps": 8, "batch_size": 8, "lr": 3e-3, "warmup_steps": 16},
-            "outer": {"top_k": 128, "error_decay": 0.7},  # in so short a run, what is left over soon goes stale
             "scoring": {"samples": 32},
         },
     ),
@@ -48,7 +47,6 @@ PRESETS = {
             "model": _llama(512, 1408, 7, 8, 512) | {"vocab_size": 8192},
             "rounds": {"total": 250, "gather": 10},
             "inner": {"steps": 15, "batch_size": 32, "lr": 2e-3, "warmup_steps": 200},
-            "outer": {"top_k": 128},
         },
     ),
     # Ten GPUs of 8 GB.
@@ -60,7 +58,6 @@ PRESETS = {
             "model": _llama(768, 2048, 14, 12, 1024) | {"vocab_size": 32000},
             "rounds": {"total": 300, "gather": 10},
             "inner": {"steps": 15, "batch_size": 64, "lr": 1e-3, "warmup_steps": 300},
-            "outer": {"top_k": 128},
         },
     ),
     # Ten GPUs of 16 GB.
@@ -72,7 +69,6 @@ PRESETS = {
             "model": _llama(1024, 2816, 22, 16, 2048) | {"vocab_size": 32000},
             "rounds": {"total": 355, "gather": 10, "evaluate_samples": 16},
             "inner": {"steps": 15, "batch_size": 64, "lr": 8e-4, "warmup_steps": 400},
-            "outer": {"top_k": 128},
         },
     ),
     # The setting of arXiv 2508.15706, which is never retuned. The tables leave out what the defaults take from it.
@@ -83,7 +79,7 @@ PRESETS = {
             "data": {"sequence_length": 2048},
             "model": _llama(1536, 5440, 12, 12, 2048) | {"vocab_size": 32000},
             "rounds": {"total": 163, "gather": 8, "batch_cap": 1, "evaluate_samples": 16},
-            "outer": {"quantizer": "sigma", "clip": False},
+            "outer": {"top_k": 128, "error_decay": 0.95, "quantizer": "sigma", "average": "senders", "clip": False},
             "scoring": {"enabled": False},
         },
     ),
@@ -96,7 +92,6 @@ PRESETS = {
             "model": _llama(2048, 5632, 22, 32, 2048) | {"vocab_size": 32000, "num_key_value_heads": 4},
             "rounds": {"total": 280, "gather": 20, "evaluate_samples": 16},
             "inner": {"steps": 30, "batch_size": 64, "lr": 6e-4, "warmup_steps": 500},
-            "outer": {"top_k": 128},
         },
     ),
     # The shapes of Llama 3 8B.

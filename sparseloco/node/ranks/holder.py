@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from sparseloco.algorithm.aggregation import Average, Sender
+from sparseloco.algorithm.aggregation import Sender
 from sparseloco.algorithm.compressor import Compressor
 from sparseloco.algorithm.weights import Weights, add_fingerprints
 from sparseloco.client.connection import Connection
@@ -14,6 +14,7 @@ from sparseloco.protocol.settings import Outer
 from sparseloco.protocol.wire import Blob
 from sparseloco.replica.checkpoints import read_share
 from sparseloco.replica.downloads import Downloads, Wanted
+from sparseloco.replica.replica import round_step
 from sparseloco.replica.spool import Spool
 from sparseloco.sharding.shares import Shares
 from sparseloco.tasks import compute, submit
@@ -87,8 +88,7 @@ class Holder:
             Sender(self.spool.reader(layout, sequence, {index: blob}), weight, factors)
             for blob, weight, factors in terms
         ]
-        step = Average(senders, outer.lr, outer.average)
-        return add_fingerprints(await compute(step.apply_segment, self.weights, index))
+        return add_fingerprints(await compute(round_step(senders, outer).apply_segment, self.weights, index))
 
     async def clear(self, through: int) -> None:
         await asyncio.to_thread(self.spool.clear, through)

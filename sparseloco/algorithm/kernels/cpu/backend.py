@@ -16,7 +16,7 @@ from sparseloco.algorithm.block_format import (
     max_entries,
     rice_parameter,
 )
-from sparseloco.algorithm.kernels.cpu import decoding, receiving, sending
+from sparseloco.algorithm.kernels.cpu import decoding, orthogonalizing, receiving, sending
 from sparseloco.algorithm.kernels.cpu.compiling import Array
 from sparseloco.algorithm.kernels.cpu.vectors import MASK_BITS
 from sparseloco.algorithm.kernels.interface import KEYS, RUN, RowSums, Step, Update
@@ -117,13 +117,15 @@ def _step(step: Step, keep: bool, hashed: bool) -> RowSums:
     hashes = np.zeros(-(-size // RUN) if hashed else 0, np.uint64)
     shape = tiling.tiles, tiling.starts, tiling.cols, tiling.tile_elements
     outcome = step.shared.numpy(), np.empty(0 if keep else tiling.band, np.float32), step.scale, SMALLEST, KEYS, hashes
+    room = max(tiling.tile_elements, orthogonalizing.COLS**2)
+    scratch = _zeros(3 * room * step.rescaled, np.int32).reshape(-1, room)
     for group in step.groups:
         if not done:
             sums = _zeros(tiling.tile_elements if len(group) == len(step.terms) else size, np.int64)
         terms, done = step.terms[done : done + len(group)], done + len(group)
         chunks = _zeros(len(group) * decoding.CHUNK_ROOM, np.int32).reshape(len(group), -1)
         arguments = *join_streams(group), chunks, terms, *shape, sums, done == len(step.terms), *outcome
-        bad = receiving.step(*arguments)
+        bad = receiving.step(*arguments, scratch, step.orthogonalized)
         if bad != decoding.SOUND:
             _refuse(group[bad])
     return hashes

@@ -1,6 +1,6 @@
 """Compiled loops for one block on its way in: summing the senders tile by tile, stepping, and fingerprinting."""
 
-from numpy import float32, int32, uint32, uint64
+from numpy import float32, int16, int32, rint, sqrt, uint32, uint64
 
 from sparseloco.algorithm.kernels.cpu.compiling import Array, entry, inner
 from sparseloco.algorithm.kernels.cpu.decoding import (
@@ -15,8 +15,10 @@ from sparseloco.algorithm.kernels.cpu.decoding import (
     is_framed,
     refill,
 )
+from sparseloco.algorithm.kernels.cpu.orthogonalizing import COLS, ROWS, orthogonalize
 from sparseloco.algorithm.kernels.cpu.sending import runs_of
 from sparseloco.algorithm.kernels.cpu.vectors import prefetch
+from sparseloco.algorithm.kernels.interface import FRACTION_BITS
 
 _LINE = 16  # floats in a cache line
 _ROW = 64  # floats; the processor streams a longer run by itself
@@ -54,9 +56,51 @@ def _move(weights: Array, tile: Array, cols: int, sums: Array, scale: float, sma
             sums[source + col] = 0
 
 
+@inner
+def _move_rescaled(
+    weights: Array,
+    tile: Array,
+    cols: int,
+    sums: Array,
+    scale: float,
+    smallest: float,
+    scratch: Array,
+    orthogonalized: bool,
+) -> None:
+    """`_move` for a rescaled step. `scratch` has three rows, each with room for a padded tile."""
+    height, width = tile[1], tile[2]
+    wanted = squares = 0
+    for at in range(uint64(height * width)):
+        numerator = sums[at] >> 32
+        wanted, squares = wanted + (sums[at] & 0xFFFFFFFF), squares + numerator * numerator
+    to_unit = float32(1 << FRACTION_BITS) / sqrt(float32(max(squares, 1)))
+    rows, stride = (-(-height // ROWS) * ROWS, -(-width // COLS) * COLS) if orthogonalized else (height, width)
+    direction = scratch[0].view(int16)[: rows * stride]
+    if len(direction) > height * width:
+        direction[:] = 0
+    for row in range(height):
+        source, target = uint64(row * width), uint64(row * stride)
+        for col in range(uint64(width)):
+            direction[target + col] = int32(rint(float32(int32(sums[source + col] >> 32)) * to_unit))
+            sums[source + col] = 0
+    if not squares:
+        return
+    if orthogonalized:
+        orthogonalize(direction, stride, scratch[1], scratch[2])
+    squares = 0
+    for at in range(uint64(len(direction))):
+        squares += direction[at] * direction[at]
+    ratio = sqrt(float32(wanted) / float32(max(squares, 1)))
+    for row in range(height):
+        source, target = uint64(row * stride), uint64(row * cols)
+        for col in range(uint64(width)):
+            change, weight = float32(direction[source + col]) * ratio * scale, weights[target + col]
+            weights[target + col] = weight if abs(change) < smallest else weight - change
+
+
 @entry(
     f"i8({BYTES}, i8[:, ::1], i4[:, ::1], i8[:, ::1], i8[:, ::1], i4[::1], i8, i8, i8[::1], b1, "
-    "f4[::1], f4[::1], f4, f4, u4[::1], u8[::1])"
+    "f4[::1], f4[::1], f4, f4, u4[::1], u8[::1], i4[:, ::1], b1)"
 )
 def step(
     data: Array,
@@ -75,12 +119,14 @@ def step(
     smallest: float,
     keys: Array,
     hashes: Array,
+    scratch: Array,
+    orthogonalized: bool,
 ) -> int:
     """Add these senders to `sums` and, if `finish`, step. Returns the first sender found bad, or SOUND.
 
     `sums` has room for one tile, or for the whole block to carry it from one group of senders to
     the next. Unless `draft` is empty, each band is stepped there and `shared` stays as it is.
-    Unless `hashes` is empty, it gains the row sums of the result.
+    Unless `hashes` is empty, it gains the row sums of the result. Unless `scratch` is empty, the step is rescaled.
     """
     size = len(shared)
     for sender in range(len(streams)):
@@ -128,7 +174,11 @@ def step(
                 for at in range(uint64(bottom - top)):
                     draft[at] = shared[uint64(top) + at]
         band = draft[: bottom - top] if len(draft) else shared[top:bottom]
-        _move(band[tiles[t, 0] - top :], tiles[t], cols, own, scale, smallest)
+        corner = band[tiles[t, 0] - top :]
+        if len(scratch):
+            _move_rescaled(corner, tiles[t], cols, own, scale, smallest, scratch, orthogonalized)
+        else:
+            _move(corner, tiles[t], cols, own, scale, smallest)
         if len(hashes) and stop == bottom:
             _add_row_sums(band.view(uint32), top, keys, hashes)
     return SOUND

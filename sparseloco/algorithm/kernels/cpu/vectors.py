@@ -130,6 +130,20 @@ def last(_: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def pair_products(_: Any, lanes: Any, word: Any) -> Any:
+    """For each lane, the dot product of its two signed 16-bit halves with those of a 32-bit `word`."""
+
+    def emit(builder: Any, vector: Any, number: Any) -> Any:
+        halves, wide = ir.VectorType(ir.IntType(16), 2 * WIDTH), ir.VectorType(_I32, 2 * WIDTH)
+        products = builder.mul(
+            *(builder.sext(builder.bitcast(x, halves), wide) for x in (vector, _splat(builder, number)))
+        )
+        return builder.add(*(_shuffle(builder, products, products, [*range(half, 2 * WIDTH, 2)]) for half in (0, 1)))
+
+    return _operation(_LANES, emit, lanes, word)
+
+
+@intrinsic
 def mask_above(_: Any, array: Any, index: Any, bound: Any) -> Any:
     """A bit for each of 64 floats from `index` on: whether the bits of its magnitude exceed `bound`."""
 

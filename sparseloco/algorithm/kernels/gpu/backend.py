@@ -130,7 +130,8 @@ class TritonKernels:
         table[programs.TARGET] = [target.data_ptr() for target in targets]
         table[programs.BASE] = starts[:-1]
         table[programs.FACTOR] = [_float_bits(step.scale) for step in steps]
-        self._launch(programs.move, self._place(table), sums)
+        table[programs.ORTHOGONALIZED] = [step.orthogonalized for step in steps]
+        self._launch(programs.move_rescaled if steps[0].rescaled else programs.move, self._place(table), sums)
         return targets
 
     def _add(self, waiting: Sequence[_Group], sums: Tensor) -> None:

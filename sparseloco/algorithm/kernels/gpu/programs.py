@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from sparseloco.algorithm import limits
+from sparseloco.algorithm.kernels import interface
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # the format rounds products before they are added
 
@@ -18,10 +19,15 @@ FIELDS = tl.constexpr(16)
 FIRST, SHARED, TRAINED, TARGET, ROWS, COLS, TILE_ROWS, TILE_COLS, BASE, TOP_K, FACTOR, LEVELS = map(
     tl.constexpr, range(12)
 )
+ORTHOGONALIZED = LEVELS  # a step has no levels
 # A stream's row, after FIRST: where its parts lie, in bits; its Rice parameter; its block's BASE; four terms.
 CODES, REMAINDERS, UNARY, END, RICE, SUMS, TERMS = map(tl.constexpr, range(1, 8))
 
 _SMALLEST, _LARGEST = tl.constexpr(limits.SMALLEST), tl.constexpr(limits.LARGEST)
+_SIDE, _ONE = tl.constexpr(64), tl.constexpr(1 << interface.FRACTION_BITS)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # a float32 this large has no fraction, so adding it rounds to a whole number
+_NEWTON_SCHULZ, _ITERATIONS = tl.constexpr(interface.NEWTON_SCHULZ), tl.constexpr(len(interface.NEWTON_SCHULZ))
+_COEFFICIENT_BITS, _FRACTION_BITS = tl.constexpr(interface.COEFFICIENT_BITS), tl.constexpr(interface.FRACTION_BITS)
 
 
 @triton.jit
@@ -47,12 +53,19 @@ def _floats(field: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tile(row: tl.tensor, number: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's first position, its size, and the offsets of these places in it."""
+def _corner(row: tl.tensor, number: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's first row and column, its height and its width."""
     cols, tile_rows, tile_cols = _number(row + COLS), _number(row + TILE_ROWS), _number(row + TILE_COLS)
     across = (cols + tile_cols - 1) // tile_cols
     top, left = number // across * tile_rows, number % across * tile_cols
-    height, width = tl.minimum(tile_rows, _number(row + ROWS) - top), tl.minimum(tile_cols, cols - left)
+    return top, left, tl.minimum(tile_rows, _number(row + ROWS) - top), tl.minimum(tile_cols, cols - left)
+
+
+@triton.jit
+def _tile(row: tl.tensor, number: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's first position, its size, and the offsets of these places in it."""
+    top, left, height, width = _corner(row, number)
+    cols = _number(row + COLS)
     line = tl.minimum(places // width, height)  # keeps the offsets of unused lanes within 32 bits
     return top * cols + left * height, height * width, (top + line) * cols + left + places % width
 
@@ -189,8 +202,55 @@ def move(table: tl.tensor, owners: tl.tensor, sums: tl.tensor) -> None:
     total = tl.load(sums + tl.load(row + BASE) + start + places, inside, 0)
     numerator, divisor = (total >> 32).to(tl.int32), tl.maximum(total.to(tl.int32), 1)
     change = tl.math.div_rn(numerator.to(tl.float32), divisor.to(tl.float32)) * _float(row + FACTOR)
+    _take_off(row, offsets, inside, change)
+
+
+@triton.jit
+def _take_off(row: tl.tensor, offsets: tl.tensor, inside: tl.tensor, change: tl.tensor) -> None:
     weights = tl.load(_floats(row + SHARED) + offsets, inside, 0.0)
     tl.store(_floats(row + TARGET) + offsets, tl.where(tl.abs(change) < _SMALLEST, weights, weights - change), inside)
+
+
+@triton.jit
+def _rounded(numbers: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    return ((numbers >> (bits - 1)) + 1) >> 1
+
+
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """In fixed point. Tensor cores take no 16-bit integers, but multiply their bytes exactly as float16."""
+    left_high, left_low = (left >> 8).to(tl.float16), (left & 255).to(tl.float16)
+    right_high, right_low = (right >> 8).to(tl.float16), (right & 255).to(tl.float16)
+    high, low = tl.dot(left_high, right_high).to(tl.int32), tl.dot(left_low, right_low).to(tl.int32)
+    middle = tl.dot(left_high, right_low, tl.dot(left_low, right_high)).to(tl.int32)
+    return _rounded((high << 16) + (middle << 8) + low, _FRACTION_BITS)
+
+
+@triton.jit
+def _squares(numbers: tl.tensor) -> tl.tensor:
+    wide = numbers.to(tl.int64)
+    return tl.maximum(tl.sum(wide * wide), 1).to(tl.float32)
+
+
+@triton.jit
+def move_rescaled(table: tl.tensor, owners: tl.tensor, sums: tl.tensor) -> None:
+    """`move` for a rescaled step. A vector's tile is folded into rows as long as a matrix's."""
+    row, number = _own(table, owners)
+    lines, cols = tl.arange(0, _SIDE)[:, None], tl.arange(0, _SIDE)[None, :]
+    _, _, _, width = _corner(row, number)
+    places = lines * tl.minimum(width, _SIDE) + cols
+    start, size, offsets = _tile(row, number, places)
+    inside = (cols < width) & (places < size)
+    total = tl.load(sums + tl.load(row + BASE) + start + places, inside, 0)
+    x, wanted = (total >> 32).to(tl.int32), tl.sum(total & 0xFFFFFFFF).to(tl.float32)
+    to_unit = tl.math.div_rn(tl.full((), _ONE, tl.float32), tl.math.sqrt_rn(_squares(x)))
+    x = ((x.to(tl.float32) * to_unit + _ROUNDER) - _ROUNDER).to(tl.int32)
+    if _number(row + ORTHOGONALIZED):
+        for i in tl.static_range(_ITERATIONS):
+            cube = _product(x, _product(tl.trans(x), x))
+            x = _rounded(x * _NEWTON_SCHULZ[i][0] - cube * _NEWTON_SCHULZ[i][1], _COEFFICIENT_BITS)
+    ratio = tl.math.sqrt_rn(tl.math.div_rn(wanted, _squares(x)))
+    _take_off(row, offsets, inside, x.to(tl.float32) * ratio * _float(row + FACTOR))
 
 
 @triton.jit
