@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from sparseloco.comparison.study import Point, Result, Row, Run, Study
 from sparseloco.comparison.tuning import progress
@@ -33,14 +32,23 @@ class Network:
 
 def timed_speed(study: Study, results: Mapping[str, Result]) -> float | None:
     """Tokens a second in one process."""
-    whole = [result for result in results.values() if result.run.scale == study.scale and result.points[-1].loss]
-    seconds = fmean(result.seconds for result in whole) if whole else 0
-    return study.scale.tokens / seconds if seconds else None
+    scales = [study.scale_of(row) for row in study.rows]
+    whole = [result for result in results.values() if result.run.scale in scales and result.points[-1].loss]
+    seconds = sum(result.seconds for result in whole)
+    return sum(result.run.scale.tokens for result in whole) / seconds if seconds else None
+
+
+def run_sizes(study: Study) -> str:
+    def span(name: str) -> str:
+        least, most = (pick(getattr(study.scale_of(row), name) for row in study.rows) for pick in (min, max))
+        return f"{least:,} {name}" if least == most else f"{least:,} to {most:,} {name}"
+
+    return f"{span('replicas')}, {span('steps')} and {span('tokens')}"
 
 
 def plan_lines(study: Study, rows: Sequence[Row], results: Mapping[str, Result], jobs: int) -> Iterator[str]:
-    scale, standing = study.scale, [progress(study, row, results) for row in rows]
-    yield f"{study.preset}: {scale.replicas} replicas, {scale.steps:,} steps and {scale.tokens:,} tokens in each run"
+    standing = [progress(study, row, results) for row in rows]
+    yield f"{study.preset}: {run_sizes(study)} in each run"
     yield f"{'Row':<28}{'H':>4}{'Density':>9}{'Runs left':>11}  Tuned"
     for state in standing:
         row, recipe = state.row, state.row.recipe
@@ -54,9 +62,9 @@ def plan_lines(study: Study, rows: Sequence[Row], results: Mapping[str, Result],
 
 
 def estimate(study: Study, rows: Sequence[Row], results: Mapping[str, Result], jobs: int) -> str:
-    left, timed = sum(progress(study, row, results).left for row in rows), timed_speed(study, results)
-    speed = timed or study.tokens_per_second
-    seconds = left * study.scale.tokens / speed
+    runs, timed = [progress(study, row, results).left for row in rows], timed_speed(study, results)
+    left, speed = sum(runs), timed or study.tokens_per_second
+    seconds = sum(count * study.scale_of(row).tokens for count, row in zip(runs, rows, strict=True)) / speed
     basis = f"{speed:,.0f} tokens/s, {'as timed so far' if timed else 'assumed'}"
     shared = f", or {show_duration(seconds / jobs)} in {jobs}" if jobs > 1 else ""
     return f"{left} runs are left: about {show_duration(seconds)} in one process{shared} ({basis})"

@@ -8,7 +8,7 @@ from pathlib import Path
 from shutil import rmtree
 
 from sparseloco.comparison.folder import STUDY, Corpus, Saved, StudyFolder
-from sparseloco.comparison.presets import PAPER, PAPER_TOKENIZER, PAPER_VOCABULARY, PRESETS
+from sparseloco.comparison.presets import CONTINUED, PAPER, PAPER_VOCABULARY, PRESETS, TOKENIZERS
 from sparseloco.comparison.study import Study
 from sparseloco.errors import InputError
 from sparseloco.training.dataset import HELD_OUT, MANIFEST, Dataset
@@ -26,6 +26,7 @@ class Request:
     data: tuple[str, ...] = ()
     tokenizer: str | None = None
     trials: int | None = None
+    model: str | None = None
 
 
 def study_for(folder: StudyFolder, request: Request) -> Study:
@@ -37,12 +38,15 @@ def study_for(folder: StudyFolder, request: Request) -> Study:
             ("--preset", request.preset, saved.study.preset),
             ("--data", _absolute(request.data), saved.corpus.given),
             ("--tokenizer", request.tokenizer, saved.corpus.tokenizer),
+            ("--model", _model(request), saved.study.scale.model),
         ):
             if asked and asked != had:
                 raise InputError(f"{folder.path} holds a study with another {option}; leave it out or use a new folder")
     elif folder.path.is_dir() and {entry.name for entry in folder.path.iterdir()} - {_DATA, *_hidden(folder.path)}:
         raise InputError(f"{folder.path} is not empty and has no {STUDY}")
     study = saved.study if saved else PRESETS[request.preset or "small"]()
+    if not saved and (model := _model(request)):
+        study = study.with_model(model)
     return study.model_copy(update={"trials": request.trials}) if request.trials else study
 
 
@@ -65,6 +69,9 @@ def _prepare(folder: StudyFolder, study: Study, request: Request, default_text: 
     from sparseloco.training.prepare import prepare  # slow to load, and --plan does without
 
     given, tokenizer = _absolute(request.data), request.tokenizer
+    pretrained = study.scale.model.get("pretrained")
+    if study.preset == CONTINUED and not (pretrained and given):
+        raise InputError(f"{CONTINUED} goes on from a trained model; give it with --model, and new text with --data")
     if study.preset == PAPER and not given:
         raise InputError(f"{PAPER} reads {study.scale.tokens:,} tokens; give the text with --data")
     if any(Path(source, HELD_OUT).is_file() for source in given):
@@ -72,7 +79,7 @@ def _prepare(folder: StudyFolder, study: Study, request: Request, default_text: 
             raise InputError("a prepared folder goes with no other --data, and no --tokenizer")
         place, dataset = given[0], Dataset.read(Path(given[0]))
     else:
-        place, tokenizer = _DATA, tokenizer or (PAPER_TOKENIZER if study.preset == PAPER else "bytes")
+        place, tokenizer = _DATA, tokenizer or pretrained or TOKENIZERS.get(study.preset, "bytes")
         if (folder.path / place / MANIFEST).exists():  # left by a start that failed, perhaps on other text
             rmtree(folder.path / place)
         dataset = prepare(given or default_text(), folder.path / place, tokenizer)
@@ -84,14 +91,22 @@ def _prepare(folder: StudyFolder, study: Study, request: Request, default_text: 
 
 def _notes(study: Study, corpus: Corpus, dataset: Dataset) -> list[str]:
     notes = []
-    if (epochs := study.scale.tokens / dataset.training_tokens) > 1:
+    if (epochs := max(study.scale_of(row).tokens for row in study.rows) / dataset.training_tokens) > 1:
         notes.append(f"A run reads the text {epochs:,.1f} times, so overfitting may decide the losses.")
-    is_llama = corpus.tokenizer == PAPER_TOKENIZER and dataset.vocabulary == PAPER_VOCABULARY
+    is_llama = corpus.tokenizer == TOKENIZERS[PAPER] and dataset.vocabulary == PAPER_VOCABULARY
     if study.preset == PAPER and not is_llama:
         notes.append("The tokenizer is not known to be LLaMA 2's, so losses may not compare with the paper's.")
     for note in notes:
         log.warning("%s", note)
     return notes
+
+
+def _model(request: Request) -> dict[str, str]:
+    """As the [model] table of run.toml."""
+    if not request.model:
+        return {}
+    folder = Path(request.model).expanduser()
+    return {"pretrained": str(folder.resolve()) if folder.is_dir() else request.model}
 
 
 def _absolute(sources: Sequence[str]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from sparseloco.comparison.study import Point, Recipe, Run
 from sparseloco.comparison.tuning import Progress
 
 _LOSS = "Held-out loss (nats a token)"
+_SEEDS = "The mean of the seeds, and their range"
 _LINES = {"adamw": ":", "demo": "-.", "sparseloco": "-"}  # and DiLoCo is dashed
 
 
@@ -27,6 +28,7 @@ def draw(rows: Sequence[Progress], network: Network) -> dict[str, bytes]:
         "loss-by-bytes": _curves(shown, "Bytes sent by one replica", lambda _, point: point.sent, "log"),
         "loss-by-time": _curves(shown, f"Seconds at {network}", network.seconds, "log"),
         "loss-by-round-length": _round_lengths(rows),
+        "loss-by-nodes": _node_counts(rows),
         "similarity": _similarities(rows),
     }
     return {name: _png(axes) for name, axes in plots.items() if axes.lines}
@@ -47,7 +49,7 @@ def _curves(rows: Sequence[Progress], label: str, spent: Callable[[Run, Point], 
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if most >= 1000 else "{x:g}")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_title("The mean of the seeds, and their range", fontsize="medium")
+    axes.set_title(_SEEDS, fontsize="medium")
     return axes
 
 
@@ -65,10 +67,32 @@ def _round_lengths(rows: Sequence[Progress]) -> Axes:
             lengths.update(losses)
             steps, label = sorted(losses), f"{family.method}, {family.density:.2%}"
             axes.plot(steps, [losses[h] for h in steps], _LINES.get(family.method, "--"), marker="o", label=label)
-    axes.set_xscale("log")
-    axes.set_xticks(sorted(lengths), map(str, sorted(lengths)))
-    axes.minorticks_off()
+    _mark_on_log_scale(axes, lengths)
     return axes
+
+
+def _node_counts(rows: Sequence[Progress]) -> Axes:
+    """Rows whose names differ only in a closing count of replicas make a line."""
+    axes = _axes("Nodes", _LOSS)
+    families: dict[str, dict[int, list[float]]] = {}
+    for state in rows:
+        family, _, count = state.row.name.rpartition("-")
+        if state.row.scale and count == str(state.row.scale.replicas):
+            families.setdefault(family, {})[int(count)] = [result.loss for result in state.finals.values()]
+    for family, losses in families.items():
+        counts, style = sorted(losses), "--" if family.startswith("senders") else "-"
+        (line,) = axes.plot(counts, [fmean(losses[count]) for count in counts], style, marker="o", label=family)
+        least, most = ([pick(losses[count]) for count in counts] for pick in (min, max))
+        axes.fill_between(counts, least, most, color=line.get_color(), alpha=0.12, linewidth=0)
+    _mark_on_log_scale(axes, {count for losses in families.values() for count in losses})
+    axes.set_title(_SEEDS, fontsize="medium")
+    return axes
+
+
+def _mark_on_log_scale(axes: Axes, places: set[int]) -> None:
+    axes.set_xscale("log")
+    axes.set_xticks(sorted(places), map(str, sorted(places)))
+    axes.minorticks_off()
 
 
 def _similarities(rows: Sequence[Progress]) -> Axes:

@@ -1,15 +1,19 @@
 """Studies that `compare` can start."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from sparseloco.comparison.rows import Design, claims, rows
+from sparseloco.comparison.node_counts import ROUND_STEPS, SWING, default_recipe, gap_to_adamw, rows_and_claims
+from sparseloco.comparison.rows import NOTHING, Design, claims, rows
 from sparseloco.comparison.study import Axis, Claim, Contest, Recipe, Row, Scale, Study
 from sparseloco.coordinator.setup.presets import PRESETS as RUN_PRESETS
+from sparseloco.protocol.settings import OVERLAP_MIXING as MIXING
 
 PAPER = "paper-512m"
-PAPER_TOKENIZER = RUN_PRESETS[PAPER].tokenizer
+CONTINUED = "nodes-continued"
+TOKENIZERS = {PAPER: RUN_PRESETS[PAPER].tokenizer, "nodes-bpe": "bpe-1280"}  # the other presets read bytes
 PAPER_VOCABULARY = RUN_PRESETS[PAPER].tables["model"]["vocab_size"]
 
+_LLAMA_RATE = 4e-3
 _SMALL_RECIPE = Recipe(method="sparseloco", steps=15, lr=4e-3, outer_lr=1.0, momentum=0.7)
 # From trial runs, because a few steps along a grid would not get here from the rates that suit large models.
 _SMALL_STARTS: Mapping[str, Mapping[Axis, float]] = {
@@ -84,31 +88,89 @@ def _small() -> Study:
     return _study("small", _small_scale(4, 750, 75, 10, 1024), design, trials=7, seeds=3, speed=6e4, notes=notes)
 
 
-def _overlap() -> Study:
-    """Every row has the settings that suit the plain mode, so none is tuned in overlap's favour."""
-    recipes = {"sparseloco": _SMALL_RECIPE}
-    for percent, part in ((20, 0.2), (47, 0.47)):
-        recipes[f"overlap{percent}"] = recipe = _SMALL_RECIPE.changed(overlap=part)
-        recipes[f"overlap{percent}-no-lean"] = recipe.changed(overlap_leans=False)
-    own = tuple(Row(name=name, recipe=recipe, headline=True) for name, recipe in recipes.items())
-    free = tuple(Contest(row=name, rival="sparseloco", margin=-0.02) for name in ("overlap20", "overlap47"))
-    leans = tuple(Contest(row=name, rival=f"{name}-no-lean") for name in ("overlap20", "overlap47"))
-    asked = (
-        Claim(name="overlap-is-free", text="Training during the exchange costs nothing.", contests=free),
-        Claim(name="lean-helps", text="Leaning towards a replica's own weights lowers that cost.", contests=leans),
+def _llama_scale(width: int, rounds: int) -> Scale:
+    model = {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": 1,
+        "num_attention_heads": width // 32,
+        "max_position_embeddings": 32,
+        "tie_word_embeddings": False,
+    }
+    return Scale(
+        model=model,
+        sequence_length=32,
+        replicas=16,
+        batch_size=4,
+        steps=rounds * ROUND_STEPS,
+        warmup_steps=rounds * ROUND_STEPS // 10,
+        evaluations=3,
+        held_out_samples=1024,
+        batched=True,
     )
-    return _small().model_copy(update={"preset": "overlap", "rows": own, "claims": asked})
+
+
+_SHORT = _llama_scale(64, 30)
+
+
+def _of_rows(preset: str, scale: Scale, own: Iterable[Row], asked: Iterable[Claim], speed: float) -> Study:
+    return Study(
+        preset=preset, scale=scale, trials=7, seeds=3, tokens_per_second=speed, rows=tuple(own), claims=tuple(asked)
+    )
+
+
+def _nodes() -> Study:
+    scales = {
+        "short": _SHORT,
+        "long": _llama_scale(64, 120),
+        "swing": _SHORT.model_copy(update={"present": SWING}),
+    }
+    own, asked = rows_and_claims(scales, (1, 4, 16, 64), _LLAMA_RATE)
+    adamw, gap = gap_to_adamw("short-16", _SHORT, 2 * _LLAMA_RATE)
+    return _of_rows("nodes", _SHORT, [*own, adamw], [*asked, gap], 3e4)
+
+
+def _nodes_bpe() -> Study:
+    scale = _llama_scale(128, 30)
+    return _of_rows("nodes-bpe", scale, *rows_and_claims({"bpe": scale}, (4, 16), 3e-3), 7e3)
+
+
+def _nodes_continued() -> Study:
+    """The model is the one that `--model` names. `init --model` would choose this length and warm-up."""
+    scale = _llama_scale(128, 40).model_copy(update={"model": {}, "warmup_steps": 2 * ROUND_STEPS})
+    return _of_rows(CONTINUED, scale, *rows_and_claims({"continued": scale}, (4, 16), 1e-3), 7e3)
+
+
+def _overlap() -> Study:
+    """Every row has the default settings, so none is tuned in overlap's favour."""
+    plain, own, free, mixed = default_recipe(_SHORT, _LLAMA_RATE), [], [], []
+    for count in (16, 4):
+        recipes = {f"plain-{count}": plain}
+        for percent in (20, 47):
+            name = f"overlap{percent}-{count}"
+            recipes[name] = recipe = plain.changed(overlap=percent / 100, overlap_mixing=MIXING)
+            others = {f"{name}-mixing{other}": other / 100 for other in (0, 30, 60) if other / 100 != MIXING}
+            recipes |= {label: recipe.changed(overlap_mixing=other) for label, other in others.items()}
+            free.append(Contest(row=name, rival=f"plain-{count}", margin=-NOTHING))
+            mixed += [Contest(row=name, rival=label) for label in others]
+        scale = _SHORT.model_copy(update={"replicas": count})
+        own += [Row(name=name, recipe=recipe, scale=scale, is_close=True) for name, recipe in recipes.items()]
+    asked = (
+        Claim(name="overlap-is-free", text="Training during the exchange costs nothing.", contests=tuple(free)),
+        Claim(name="mixing", text="Would another mixing factor do better?", contests=tuple(mixed), is_question=True),
+    )
+    return _of_rows("overlap", _SHORT, own, asked, 3e4)
 
 
 def _merging() -> Study:
-    """As for overlap, every row has the settings that suit the plain mode."""
-    plain = _SMALL_RECIPE.changed(lr=5.66e-3, outer_lr=0.45)  # so many senders leave few coordinates unmoved
+    """As for overlap, every row has the default settings."""
+    plain = default_recipe(_SHORT, _LLAMA_RATE)
     own = (
         Row(name="sparseloco", recipe=plain, headline=True),
         Row(name="merged1344", recipe=plain.changed(merge_top_k=1344), headline=True),
         Row(name="merged1344-no-buffer", recipe=plain.changed(merge_top_k=1344, merge_decay=0.0)),
         Row(name="merged1024", recipe=plain.changed(merge_top_k=1024)),
-        Row(name="sparseloco-as-for-four", recipe=_SMALL_RECIPE),
     )
     cheap = (Contest(row="merged1344", rival="sparseloco", margin=-0.027),)
     others = tuple(Contest(row="merged1344", rival=name) for name in ("merged1344-no-buffer", "merged1024"))
@@ -116,8 +178,7 @@ def _merging() -> Study:
         Claim(name="merging-is-cheap", text="One merged download costs under 0.027 nats, or 1.5%.", contests=cheap),
         Claim(name="merge-settings", text="What do its error buffer and k give?", contests=others, is_question=True),
     )
-    scale = _small_scale(32, 750, 75, 10, 1024)
-    return _small().model_copy(update={"preset": "merging", "scale": scale, "rows": own, "claims": asked})
+    return _of_rows("merging", _SHORT.model_copy(update={"replicas": 32}), own, asked, 3e4)
 
 
 def _paper() -> Study:
@@ -147,6 +208,9 @@ def _paper() -> Study:
 PRESETS: dict[str, Callable[[], Study]] = {
     "smoke": _smoke,
     "small": _small,
+    "nodes": _nodes,
+    "nodes-bpe": _nodes_bpe,
+    CONTINUED: _nodes_continued,
     "overlap": _overlap,
     "merging": _merging,
     PAPER: _paper,

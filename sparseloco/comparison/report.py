@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from statistics import fmean, stdev
 from typing import Any
 
-from sparseloco.comparison.costs import Network, timed_speed
+from sparseloco.comparison.costs import Network, run_sizes, timed_speed
 from sparseloco.comparison.folder import StudyFolder
 from sparseloco.comparison.study import Study
 from sparseloco.comparison.tuning import Progress, progress
@@ -105,10 +105,10 @@ def _page(
     judgements: Sequence[Judgement],
     network: Network,
 ) -> Iterator[str]:
-    scale, figures = study.scale, summary["rows"]
-    size = next((f" of {row['parameters']:,} parameters" for row in figures.values() if "parameters" in row), "")
+    figures = summary["rows"]
+    size = next((f", for {row['parameters']:,} parameters" for row in figures.values() if "parameters" in row), "")
     yield f"# Comparison: {study.preset}\n"
-    yield f"Each run trains {scale.replicas} replicas{size} for {scale.steps:,} steps, on {scale.tokens:,} tokens."
+    yield f"Each run has {run_sizes(study)}{size}."
     yield f"**{summary['runs_left']} runs are left.**\n" if summary["runs_left"] else ""
     yield from (f"- {_plain(note)}" for note in study.notes)
     yield "\n## Claims\n"

@@ -9,7 +9,7 @@ Grid = dict[Axis, tuple[float, ...]]
 
 _TILE = 4096
 _USUAL_K = 128
-_NOTHING = 0.02  # nats that count as no cost
+NOTHING = 0.02  # nats that count as no cost
 _MUCH = 0.1
 _OUTER_RATES = (0.1, 0.14, 0.2, 0.3, 0.45, 0.7, 1.0, 1.5, 2.2, 3.3, 5.0, 7.5)
 _MOMENTA = (0.0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
@@ -118,9 +118,9 @@ def claims(design: Design) -> Iterator[Claim]:
         ),
         "sparsity-helps": ("Sparse aggregation beats 100% density, averaged over senders.", over(*dense)),
         "sparsity-helps-all": ("It does so averaged over all replicas too.", over(*dense, row="sparseloco-all")),
-        "two-bits": ("Two bits cost nothing.", over("sparseloco-unquantized", margin=-_NOTHING)),
+        "two-bits": ("Two bits cost nothing.", over("sparseloco-unquantized", margin=-NOTHING)),
         "top-k": ("Random-k is much worse than top-k.", over("sparseloco-random", margin=_MUCH)),
-        "feedback": ("Error feedback is needed.", over("sparseloco-no-feedback", margin=_NOTHING)),
+        "feedback": ("Error feedback is needed.", over("sparseloco-no-feedback", margin=NOTHING)),
     }
     for label, (text, parts) in contests.items():
         yield Claim(name=label, text=text, contests=parts)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
@@ -21,16 +22,27 @@ Axis = Literal["lr", "outer_lr", "momentum", "subtraction", "merge_decay"]
 
 
 class Scale(Model):
-    """What every run of a study shares."""
+    """The size of a run: its model, replicas and steps."""
 
     model: dict[str, Any]  # as the [model] table of run.toml
     sequence_length: int = Field(ge=1)
-    replicas: int = Field(ge=2, le=256)
+    replicas: int = Field(ge=1, le=256)
     batch_size: int = Field(ge=1)  # samples in one replica's step
     steps: int = Field(ge=1, le=10**9)
     warmup_steps: int = Field(ge=0, le=10**9)
     evaluations: int = Field(ge=1)
     held_out_samples: int = Field(ge=1)
+    present: tuple[Annotated[int, Field(ge=1)], ...] = ()  # replicas in each round, over and over; without it, all
+    batched: bool = False  # all replicas take a step in one pass, which suits a small model
+
+    @model_validator(mode="after")
+    def _has_those_present(self) -> Self:
+        if max(self.present, default=0) > self.replicas:
+            raise ValueError(f"{max(self.present)} replicas cannot be present out of {self.replicas}")
+        return self
+
+    def present_in(self, number: int) -> int:
+        return self.present[number % len(self.present)] if self.present else self.replicas
 
     @property
     def step_tokens(self) -> int:
@@ -38,7 +50,8 @@ class Scale(Model):
 
     @property
     def tokens(self) -> int:
-        return self.steps * self.step_tokens
+        """In a whole run; if replicas come and go, for their mean number."""
+        return round(self.steps * self.step_tokens * fmean(self.present or [self.replicas]) / self.replicas)
 
     def settings(self, lr: float) -> Settings:
         return Settings(inner=Inner(lr=lr, warmup_steps=self.warmup_steps))
@@ -55,13 +68,14 @@ class Recipe(Model):
     subtraction: float = Field(default=1.0, ge=0, le=1)  # the part of what DeMo sent that leaves its momentum
     top_k: int = Field(default=128, ge=1)
     tile_side: Literal[8, 16, 32, 64, 128, 256] = 64
-    average: Literal["senders", "all"] = "senders"
+    average: Literal["orthogonal", "senders", "all"] = "senders"
     quantizer: Literal["lloyd", "sigma", "none"] = "lloyd"
     selection: Literal["top", "random"] = "top"
     feedback_from: float = Field(default=0.0, ge=0, le=1)  # the part of the rounds with no error feedback
     ungathered: Literal["dropped", "returned"] | None = None  # one payload in each round, and what becomes of it
     overlap: float = Field(default=0.0, ge=0, le=0.8)  # the part of a round's steps taken while it is exchanged
     overlap_leans: bool = True  # as nodes do; without it, progress is carried onto the shared weights as it is
+    overlap_mixing: float = Field(default=0.3, ge=0, le=1)  # how far it leans
     merge_top_k: int = Field(default=0, ge=0)  # of one merged download; 0 for every replica's payload
     merge_decay: float = Field(default=0.95, ge=0, le=1)
 
@@ -73,6 +87,8 @@ class Recipe(Model):
             raise ValueError(f"top_k and merge_top_k may be {self.tile_side**2} at most in tiles of this size")
         if (self.merge_top_k or self.ungathered) and not self.is_product:
             raise ValueError("merge_top_k and ungathered go only with sparseloco, the top entries and a quantizer")
+        if self.average == "orthogonal" and self.quantizer == "none":
+            raise ValueError("the orthogonal step needs a quantizer")
         if self.ungathered and (self.merge_top_k or self.feedback_from):
             raise ValueError("ungathered goes with neither merge_top_k nor feedback_from")
         return self
@@ -104,6 +120,7 @@ class Row(Model):
     name: Label
     recipe: Recipe
     grid: dict[Axis, Annotated[tuple[float, ...], Field(max_length=16)]] = Field(default_factory=dict)
+    scale: Scale | None = None  # in place of the study's
     headline: bool = False  # plotted, and on all the study's seeds
     is_close: bool = False  # too near its rival for one seed to tell, so it gets all of them too
 
@@ -126,6 +143,7 @@ class Contest(Model):
     row: Label
     rival: Label
     margin: float = 0.0
+    goal: Label | None = None  # with it, gain and margin are shares of the gap from the rival's loss to this row's
 
 
 class Claim(Model):
@@ -137,7 +155,8 @@ class Claim(Model):
 
     @property
     def rows(self) -> set[str]:
-        return {name for contest in self.contests for name in (contest.row, contest.rival)} | set(self.similar)
+        names = {name for contest in self.contests for name in (contest.row, contest.rival, contest.goal) if name}
+        return names | set(self.similar)
 
 
 class Study(Model):
@@ -155,12 +174,30 @@ class Study(Model):
         names = [row.name for row in self.rows]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two rows are named {twice[0]}")
+        for row in self.rows:
+            scale, recipe = self.scale_of(row), row.recipe
+            if scale.present and not (recipe.is_product and not recipe.overlap and not recipe.ungathered):
+                raise ValueError(f"{row.name} has `present`, which goes only with sparseloco, plain or merged")
+            if scale.batched and recipe.method == "demo":
+                raise ValueError(f"{row.name} is `batched`, which does not go with demo")
         for claim in self.claims:
             if not claim.rows:
                 raise ValueError(f"the claim {claim.name} names no rows")
             if unknown := claim.rows - set(names):
                 raise ValueError(f"the claim {claim.name} needs a row named {min(unknown)}")
         return self
+
+    def scale_of(self, row: Row) -> Scale:
+        return row.scale or self.scale
+
+    def with_model(self, model: dict[str, Any]) -> "Study":
+        """With this one in every row."""
+
+        def changed(scale: Scale) -> Scale:
+            return scale.model_copy(update={"model": model})
+
+        rows = tuple(row.model_copy(update={"scale": row.scale and changed(row.scale)}) for row in self.rows)
+        return self.model_copy(update={"scale": changed(self.scale), "rows": rows})
 
     def chosen(self, patterns: Sequence[str]) -> list[Row]:
         """The rows that match, or that a matching claim needs. With no patterns, all."""

@@ -20,7 +20,7 @@ from sparseloco.comparison.methods.interface import SMALL_PARAMETERS, Bench, Ten
 from sparseloco.comparison.study import Point, Result, Run
 from sparseloco.errors import InputError, SparseLocoError, UpdateError
 from sparseloco.training.dataset import Dataset
-from sparseloco.training.devices import choose_device
+from sparseloco.training.devices import CPU, choose_device
 from sparseloco.training.models import first_model, trainable
 from sparseloco.training.trainer import mean_loss
 
@@ -45,7 +45,8 @@ def train(run: Run, place: Place) -> Result:
     """The result is stored before it is returned."""
     scale, folder, device = run.scale, StudyFolder(place.folder), choose_device(place.device)
     task, model = first_model(scale.model, Dataset.read(place.data), scale.sequence_length, place.folder, run.seed)
-    shared = {name: tensor.clone() for name, tensor in trainable(model.to(device)).items()}
+    home = CPU if scale.batched else device  # a small model's outer step is quicker there
+    shared = {name: tensor.to(home, copy=True) for name, tensor in trainable(model.to(device)).items()}
     threads = place.threads if count_elements(shared) >= SMALL_PARAMETERS else 1
     torch.set_num_threads(threads)
     # Processor time where it tells, so that other work on the machine does not count.
@@ -94,7 +95,7 @@ def _train(bench: Bench, held_out: torch.Tensor, place: Place, clock: Callable[[
         if similarity is not None and math.isfinite(similarity):
             similarities.append(similarity)
         if received is None:  # dense updates can be added up on the way, so that each replica fetches only their sum
-            received = sent * (scale.replicas - 1 if run.recipe.density < 1 else 1)
+            received = sent * (scale.present_in(now.rounds) - 1 if run.recipe.density < 1 else 1)
         now = Point(
             step=steps.stop, rounds=now.rounds + 1, sent=now.sent + sent, received=now.received + received, loss=None
         )

@@ -41,7 +41,7 @@ class Progress:
 def progress(study: Study, row: Row, results: Mapping[str, Result]) -> Progress:
     def run_at(place: Indices) -> Run:
         values = {axis: values[index] for (axis, values), index in zip(row.grid.items(), place, strict=True)}
-        return Run(scale=study.scale, recipe=row.recipe.changed(**values), seed=TUNING_SEED)
+        return Run(scale=study.scale_of(row), recipe=row.recipe.changed(**values), seed=TUNING_SEED)
 
     seeds = range(1, 1 + (study.seeds if row.headline or row.is_close else 1))
     sizes = tuple(map(len, row.grid.values()))
@@ -54,7 +54,7 @@ def progress(study: Study, row: Row, results: Mapping[str, Result]) -> Progress:
             return Progress(row, tuple(tried.values()), None, {}, (run,), budget - len(tried) + len(seeds))
         tried[place] = results[run.key]
     best = _choose(tried.values()) if tried else row.recipe
-    runs = [Run(scale=study.scale, recipe=best, seed=seed) for seed in seeds]
+    runs = [Run(scale=study.scale_of(row), recipe=best, seed=seed) for seed in seeds]
     due = tuple(run for run in runs if run.key not in results)
     finals = {run.seed: results[run.key] for run in runs if run not in due}
     return Progress(row, tuple(tried.values()), best, finals, due, len(due))

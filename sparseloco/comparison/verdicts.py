@@ -61,6 +61,13 @@ def _contest(contest: Contest, rows: Mapping[str, Progress], usual: float | None
     subject, margin = f"{contest.row} against {contest.rival}", contest.margin
     if not (gains := _gains(rows[contest.row], rows[contest.rival])):
         return Finding(subject, margin, PENDING)
+    if contest.goal:
+        subject += f", as a share of the gap to {contest.goal}"
+        if not (gaps := _gains(rows[contest.goal], rows[contest.rival])):
+            return Finding(subject, margin, PENDING)
+        if not 0 < (gap := fmean(gaps)) < math.inf:
+            return Finding(subject, margin, UNCLEAR, seeds=len(gains))
+        gains, usual = [gain / gap for gain in gains], usual and usual / gap
     if not all(map(math.isfinite, gains)):  # a rival that diverged was badly tuned, which proves nothing
         return Finding(subject, margin, FAILS if -math.inf in gains else UNCLEAR, seeds=len(gains))
     mean = fmean(gains)

@@ -13,6 +13,7 @@ from sparseloco.training import devices
 from sparseloco.training.footprint import WINDOW_ELEMENTS
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+EPSILON = 1e-8
 
 
 class _Slot(NamedTuple):
@@ -120,6 +121,6 @@ def _step(slots: Sequence[_Slot], rate: float, inner: Inner, decay: float) -> No
             beta2=inner.beta2,
             lr=rate,
             weight_decay=decay,
-            eps=1e-8,
+            eps=EPSILON,
             maximize=False,
         )

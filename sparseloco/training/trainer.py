@@ -96,7 +96,7 @@ class Trainer:
             self._optimizer.drop_gradients()
             if lacks_memory:
                 self._back_off(len(parts[0]))
-        rate = settings.learning_rate(step, total_steps) * _warmth(settings.inner, step, self._age)
+        rate = settings.learning_rate(step, total_steps) * warmth(settings.inner, step, self._age)
         self._optimizer.step(rate, settings.inner)
         self._age += 1
         self._total += loss
@@ -175,7 +175,7 @@ def summed_loss(objective: Objective, rows: Tensor) -> float:
     return sum(objective.measure(part).item() * len(part) for part in parts)
 
 
-def _warmth(inner: Inner, step: int, age: int) -> float:
+def warmth(inner: Inner, step: int, age: int) -> float:
     """The part of the scheduled rate that moments of this age get.
 
     Until the second moment has settled, a step is about as large for noise as for a true slope. Moments that began

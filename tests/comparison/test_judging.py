@@ -5,7 +5,7 @@ import math
 import pytest
 
 from sparseloco.comparison.costs import Network
-from sparseloco.comparison.presets import PAPER, PAPER_TOKENIZER, PRESETS
+from sparseloco.comparison.presets import PAPER, PRESETS, TOKENIZERS
 from sparseloco.comparison.study import Claim, Contest, Point, Result, Run
 from sparseloco.comparison.tuning import progress
 from sparseloco.comparison.verdicts import judge
@@ -67,7 +67,7 @@ def test_the_papers_setting_is_pinned():
     recipe, scale = state.best, study.scale
     assert not state.trials
     assert (recipe.steps, recipe.top_k, recipe.lr, recipe.outer_lr, recipe.momentum) == (15, 128, 1e-3, 1, 0.95)
-    assert (recipe.quantizer, recipe.average, PAPER_TOKENIZER) == ("sigma", "senders", "meta-llama/Llama-2-7b-hf")
+    assert (recipe.quantizer, recipe.average, TOKENIZERS[PAPER]) == ("sigma", "senders", "meta-llama/Llama-2-7b-hf")
     assert (recipe.overlap, recipe.merge_top_k, recipe.feedback_from, scale.warmup_steps) == (0, 0, 0, 500)
     assert (scale.replicas, scale.batch_size, scale.sequence_length) == (8, 256, 2048)
     assert scale.tokens == pytest.approx(10.26e9, rel=1e-3)

@@ -116,11 +116,18 @@ def test_demo_is_the_published_rule(subtraction):
 
 
 @pytest.mark.parametrize("kind", [Sparse, Variant])
-@pytest.mark.parametrize("settings", [{}, {"average": "all", "quantizer": "sigma", "tile_side": 16, "top_k": 8}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"average": "senders"},
+        {"average": "orthogonal"},
+        {"average": "all", "quantizer": "sigma", "tile_side": 16, "top_k": 8},
+    ],
+)
 def test_with_nothing_varied_it_is_outer_step_bit_for_bit(kind, settings):
     expected = copy(shared := noise())
     rule = kind(shared, run_of("sparseloco", momentum=0.95, outer_lr=0.8, **settings))
-    steps = [OuterStep(expected, lr=0.8, **settings) for _ in range(3)]
+    steps = [OuterStep(expected, error_decay=0.95, lr=0.8, **settings) for _ in range(3)]
     for number in range(3):
         trained = moved(shared, [noise() for _ in range(3)])
         sent = rule.exchange(number, trained).sent
@@ -158,12 +165,12 @@ def test_random_k_ignores_size_differs_by_replica_and_loses_nothing():
 def test_an_ungathered_payload_moves_no_weight_and_is_lost_unless_returned(fate):
     expected = copy(shared := noise(SQUARE))
     rule = Ungathered(shared, run_of("sparseloco", momentum=0.5, ungathered=fate))
-    steps = [OuterStep(expected, error_decay=0.5) for _ in range(3)]
+    steps = [OuterStep(expected, error_decay=0.5, average="senders") for _ in range(3)]
     for number in range(4):
         trained = moved(shared, [noise(SQUARE) for _ in range(3)])
         rule.exchange(number, trained)
         payloads = [step.compress(weights) for step, weights in zip(steps, trained, strict=True)]
-        OuterStep(lost := {"w": torch.zeros(64, 64)}).apply([payloads.pop(number % 3)])
+        OuterStep(lost := {"w": torch.zeros(64, 64)}, average="senders").apply([payloads.pop(number % 3)])
         steps[number % 3].error["w"].sub_(lost["w"] * (fate == "returned"))
         steps[0].apply(payloads)
     torch.testing.assert_close(shared, expected)

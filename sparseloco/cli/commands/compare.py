@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_PRESET = "smoke, small (the default), nodes, nodes-bpe, nodes-continued, overlap, merging or paper-512m."
+_MODEL = "A Hugging Face name or folder. Every run starts from its weights, in place of the preset's model."
 _DATA = "Your own text, or one prepared folder, in place of Python's standard library. May be repeated."
 _ONLY = "A row, a claim, `headline`, or a pattern such as 'diloco*'. May be repeated."
 
@@ -27,9 +29,8 @@ _ONLY = "A row, a claim, `headline`, or a pattern such as 'diloco*'. May be repe
 @app.command()
 def compare(
     path: Annotated[Path, Argument(metavar="DIR", help="The study's folder, new or begun.")],
-    preset: Annotated[
-        str | None, Option(metavar="NAME", help="smoke, small (the default), overlap, merging or paper-512m.")
-    ] = None,
+    preset: Annotated[str | None, Option(metavar="NAME", help=_PRESET)] = None,
+    model: Annotated[str | None, Option(metavar="NAME|FOLDER", help=_MODEL)] = None,
     data: Annotated[list[str] | None, Option(metavar="PATH", help=_DATA)] = None,
     tokenizer: Annotated[str | None, Option(metavar="NAME", help=TOKENIZERS)] = None,
     only: Annotated[list[str] | None, Option(metavar="NAME", help=_ONLY)] = None,
@@ -58,7 +59,8 @@ def compare(
     if tokens_per_second is not None and not (math.isfinite(tokens_per_second) and tokens_per_second >= 1e-6):
         raise InputError("--tokens-per-second must be a number above 0")
     wire, folder = parse_link("--link", link, delay), StudyFolder(path.expanduser())
-    request, names = Request(preset, tuple(data or ()), tokenizer, trials), [name.strip() for name in device.split(",")]
+    request = Request(preset, tuple(data or ()), tokenizer, trials, model)
+    names = [name.strip() for name in device.split(",")]
     devices = [names[index % len(names)] for index in range(max(jobs, len(names)))]
     rows = (study := study_for(folder, request)).chosen(only or ())
     if plan:

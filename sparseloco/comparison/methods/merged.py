@@ -1,6 +1,6 @@
 """SparseLoCo with a merged download: the coordinator's own `Merge` stands between the payloads and the step."""
 
-from sparseloco.algorithm.aggregation import Sender
+from sparseloco.algorithm.aggregation import Average, Sender
 from sparseloco.algorithm.kernels import choose_kernels
 from sparseloco.algorithm.layout import TILE_SIDE, Layout
 from sparseloco.algorithm.limits import merged_top_k
@@ -20,6 +20,7 @@ class Merged(Sparse):
         kernels = choose_kernels(
             (tensor.device for tensor in shared.values()), "auto" if side == TILE_SIDE else "torch"
         )
+        self._shared = Weights(shared, layout, kernels)
         self._error = Weights(zeros_like(shared), layout, kernels)
 
     def state(self) -> Tensors:
@@ -27,9 +28,13 @@ class Merged(Sparse):
 
     def _deliver(self, payloads: list[bytes]) -> float | None:
         recipe, layout = self._run.recipe, self._error.layout
-        senders = [Sender(split_payload(layout, memoryview(payload)).__getitem__) for payload in payloads]
+        senders = [_sender(layout, payload) for payload in payloads]
         top_k = merged_top_k(recipe.merge_top_k, recipe.top_k, len(senders))
         merge = Merge(senders, recipe.average, top_k, recipe.merge_decay)
         merged = b"".join(merge.take(self._error, index).data for index in range(len(layout.segments)))
-        super()._deliver([merged])
+        Average([_sender(layout, merged)], recipe.outer_lr, recipe.average, "after merge").apply(self._shared)
         return len(merged)
+
+
+def _sender(layout: Layout, payload: bytes) -> Sender:
+    return Sender(split_payload(layout, memoryview(payload)).__getitem__)

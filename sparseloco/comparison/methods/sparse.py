@@ -20,7 +20,7 @@ class Sparse:
 
     def exchange(self, number: int, trained: Iterable[Mapping[str, Tensor]]) -> Exchanged:
         payloads = []
-        for step, weights in zip(self._steps, trained, strict=True):
+        for step, weights in zip(self._steps, trained, strict=False):  # the last ones may be away
             step.error_decay = _decay(self._run, number)
             payloads.append(step.compress(weights))
         return Exchanged(sum(map(len, payloads)) / len(payloads), received=self._deliver(payloads))
