@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
-    for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
+    for path in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))
 }
 _FENCED = re.compile(r"(?ms)^ *```(\w*)\n(.*?)^ *```$")
 _PROGRAM = re.compile(r"(?:^|(?<=[ /]))sparseloco +(?=[a-z-])")
