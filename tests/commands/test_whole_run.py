@@ -72,7 +72,7 @@ def test_the_demo_learns_and_leaves_a_run_folder(tmp_path):
     done = sparseloco("demo", "--rounds", 3, "--dir", tmp_path / "demo", "--json", command=COMMAND)
     report = json.loads(done.stdout)
     assert report["final_loss"] < report["first_loss"] - 1
-    assert 4 * report["parameters"] / report["payload_bytes"] > 97
+    assert 4 * report["parameters"] / report["payload_bytes"] > 23  # at the k of 1024 that three rounds get
     stored = status(tmp_path / "demo")
     assert (report["rounds"], stored["round"], stored["phase"]) == (3, 3, "finished")
     assert report["fingerprints"] == [stored["fingerprint"]] * 3

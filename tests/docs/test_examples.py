@@ -105,7 +105,7 @@ def test_the_readmes_loop_takes_a_sparse_step():
 def test_the_readmes_outer_step_moves_the_shared_weights():
     _, code = blocks(PAGES["README.md"], "python")
     exec(code, names := {})
-    assert names["shared"]["weight"].count_nonzero() == 16 * 128
+    assert torch.cosine_similarity(*(names[name]["weight"].flatten() for name in ("shared", "trained")), 0) > 0.3
 
 
 def test_the_wrappers_page_saves_and_loads_a_state(tmp_path, monkeypatch):

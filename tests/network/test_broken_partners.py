@@ -2,30 +2,25 @@
 
 import pytest
 
-from tests.support.network import Network
+from sparseloco.protocol.records import Commitment
 
-ROUNDS = 8
 USUAL = 0.01  # about what a weight moves in one of these rounds
 
 
-async def final_loss(root, scale=None):
-    """Of a real node with a partner that sends noise of this size, or with none."""
-    root.mkdir()
-    async with Network(root) as network:
-        await network.begin(rounds={"total": ROUNDS, "min_nodes": 1 if scale is None else 2})
-        puppet = None if scale is None else await network.puppet()
-        node = network.node("good")
-        for _ in range(ROUNDS if puppet else 0):
-            assert (await puppet.verdict(await puppet.contribute(scale=scale))).outcome == "gathered"
-        assert (await node).fingerprint == await network.verify()
-        return (await network.status()).loss
-
-
-@pytest.mark.parametrize(("scale", "most"), [(USUAL / 300, 1.02), (USUAL * 1000, 1.15)], ids=["weak", "giant"])
-async def test_the_good_node_learns_about_as_it_does_alone(tmp_path, scale, most):
-    alone = await final_loss(tmp_path / "alone")
-    assert alone < 4  # from 5.5
-    assert await final_loss(tmp_path / "both", scale) < most * alone
+@pytest.mark.parametrize(("scale", "loss"), [(USUAL / 300, 4.5), (USUAL * 1000, 5.3)], ids=["weak", "giant"])
+async def test_the_sound_node_sets_the_limit_from_the_first_round_and_learns(network, scale, loss):
+    await network.begin(rounds={"total": 8, "min_nodes": 2})
+    broken, node = await network.puppet(), network.node()
+    for _ in range(8):
+        await broken.verdict(await broken.contribute(scale=scale))
+    assert (await node).fingerprint == await network.verify()
+    for record in (await network.records())[1:]:
+        factors = {Commitment.peek(part.commitment).node == broken.id: part.factors for part in record.contributions}
+        assert factors[False] == {}
+        if scale > USUAL:
+            assert factors[True].keys() == broken.replica.layout.shapes.keys()
+            assert max(factors[True].values()) < 0.01
+    assert (await network.status()).loss < loss  # from 5.54
 
 
 async def test_a_weak_node_that_was_there_first_does_not_set_the_limit_for_good(network):

@@ -13,6 +13,7 @@ import shutil
 import signal
 
 import pytest
+import torch
 
 from sparseloco import OuterStep
 from sparseloco.algorithm.merging import Merge
@@ -77,18 +78,18 @@ async def test_nodes_fetch_only_the_merged_payload_and_step_as_the_public_optimi
         return download(self, link, what, *rest)
 
     monkeypatch.setattr(Transfers, "download", noted)
-    outer = {"lr": 0.7, "clip": False, "error_decay": 0.8, "merge_error_decay": 0.5}
+    outer = {"average": "senders", "lr": 0.7, "clip": False, "error_decay": 0.8, "merge_error_decay": 0.5}
     puppets = await begin(network, 4, MERGING | outer)
     shared, shapes = copied(puppets[0].replica.weights.tensors), puppets[0].replica.layout.shapes
     nodes, coordinator = (
-        [OuterStep(shared, error_decay=0.8, lr=0.7) for _ in puppets],
+        [OuterStep(shared, error_decay=0.8, lr=0.7, average="senders") for _ in puppets],
         OuterStep(zeros(shapes), 160, 0.5),
     )
     for _ in range(3):
         work, *_ = await asyncio.gather(*(puppet.work() for puppet in puppets))
         average = zeros(shapes)
         trained = [moved(shared, puppet.update(work)) for puppet in puppets]
-        OuterStep(average).apply(map(OuterStep.compress, nodes, trained))
+        OuterStep(average, average="senders").apply(map(OuterStep.compress, nodes, trained))
         nodes[0].apply([coordinator.compress(average)])
         record = await play(puppets)
     late = await network.puppet()
@@ -100,6 +101,20 @@ async def test_nodes_fetch_only_the_merged_payload_and_step_as_the_public_optimi
     assert f"sparseloco_download_bytes {record.download_bytes}.0" in metrics
     assert await network.verify() == (await verify_run(network.invite.text())).fingerprint == record.fingerprint
     assert (await export_run(network.invite.text(), network.root / "model")).fingerprint == record.fingerprint
+
+
+async def test_the_default_step_is_about_as_long_with_merging_as_without(network):
+    puppets = await begin(network, 4, MERGING | {"merge_top_k": 512, "clip": False})
+    first, expected = (copied(puppets[0].replica.weights.tensors) for _ in range(2))
+    work, *_ = await asyncio.gather(*(puppet.work() for puppet in puppets))
+    payloads = [OuterStep(expected).compress(moved(expected, puppet.update(work))) for puppet in puppets]
+    OuterStep(expected).apply(payloads)
+    assert (await play(puppets)).merged
+    ours, theirs = (
+        torch.cat([(tensors[name] - first[name]).flatten() for name in first])
+        for tensors in (puppets[0].replica.weights.tensors, expected)
+    )
+    assert (ours - theirs).norm() < 0.3 * theirs.norm()
 
 
 def coordinate_until(moment, path, address):

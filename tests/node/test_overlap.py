@@ -32,7 +32,7 @@ from tests.wrapper.test_coordinated import begin, by_outer_step, in_thread, join
 
 UNIT = 2.0**-15
 INNER = {"steps": 3, "batch_size": 2}
-LOSSLESS = {"top_k": 4096, "clip": False}
+LOSSLESS = {"top_k": 4096, "average": "senders", "clip": False}
 QUIET = {"overlap": 0.34, "divergence": 0, "evaluate_every": 1000}  # one step of the three is saved
 _step = Trainer.step
 

@@ -23,12 +23,16 @@ from tests.support.ranks import on_ranks
 from tests.support.waiting import PATIENCE
 from tests.wrapper.loops import Oddities, adamw, layers, loss_at, same, saved, train, weights
 
+OUTER = {"top_k": 128, "error_decay": 0.85}  # as for OuterStep, whatever the run's length
 
-async def begin(network, model, steps=2, **rounds):
+
+async def begin(network, model, steps=2, average="orthogonal", **rounds):
     save_model(model.to(memory_format=torch.contiguous_format), file := network.root / "first.safetensors")
     network.path = network.root / "run"
     rules = {"total": 3, "deadline": 120, "checkpoint_every": 2} | rounds
-    initialize_from_weights(network.path, file, {"rounds": rules, "inner": {"steps": steps}})
+    initialize_from_weights(
+        network.path, file, {"rounds": rules, "inner": {"steps": steps}, "outer": OUTER | {"average": average}}
+    )
     await network.start_coordinator()
     network.invite = await new_invite(network.path)
 
@@ -230,7 +234,7 @@ async def test_the_model_follows_a_rollback_and_forgets_its_error(network):
 
 
 async def test_a_passing_freeze_loses_no_work_and_an_old_checkpoint_is_none(network):
-    await begin(network, layers(0), total=1)
+    await begin(network, layers(0), average="senders", total=1)
     model, old = layers(1), layers(2).state_dict()
     optimizer, loco = joining(network, model, "loop")
 
