@@ -137,39 +137,43 @@ class Average:
         """For a back end, to move one block's `values`. `segments` are the senders' that hold the block."""
         runs = _groups(segments, block)
         groups: Iterable[list[CodedBlock]]
+        blocks: Iterable[CodedBlock]
         if len(runs) == 1:
-            groups = [coded := [segment.read(block) for segment in segments]]
-            tables = [part.table for part in coded]
+            blocks = [segment.read(block) for segment in segments]
+            groups = [blocks]
         else:  # the unit depends on everyone's levels, so each block is read twice and none is kept
             groups = ([segment.read(block) for segment in run] for run in runs)
-            tables = [segment.read(block).table for segment in segments]
+            blocks = (segment.read(block) for segment in segments)
         counts = np.array([[sender.weight] for sender in self.senders], np.int64)
         factors = np.array([[sender.factors.get(block.name, 1.0)] for sender in self.senders], np.float64)
         if self.over == "orthogonal":
-            densities = np.array([segment.top_k for segment in segments]) / block.tiling.tile_elements
-            terms, scale = self._orthogonal_terms(_levels(tables) * factors, counts, densities)
+            tables, entries = zip(*((part.table, part.level_counts()) for part in blocks), strict=True)
+            density = max(segment.top_k for segment in segments) / block.tiling.tile_elements
+            terms, scale = self._orthogonal_terms(_levels(tables) * factors, np.array(entries), counts, density)
             orthogonalized = block.tiling.tile_rows > 1 and self.stage != "before merge"
             return Step(block, values, groups, terms, scale, rescaled=True, orthogonalized=orthogonalized)
-        amounts = _levels(tables) * (self.rate * factors * counts)
+        amounts = _levels([part.table for part in blocks]) * (self.rate * factors * counts)
         if self.over == "all":
             amounts, counts = amounts / counts.sum(), np.zeros_like(counts)
         numerators, unit = _in_fixed_point(amounts, 30)
         return Step(block, values, groups, (numerators << 32) + counts, unit)
 
-    def _orthogonal_terms(self, levels: Floats, counts: Integers, densities: Floats) -> tuple[Integers, float]:
-        """Each sender counts by its weight times its size, so one that sends next to nothing shortens no step."""
-        amounts = levels * counts
-        sizes = np.abs(amounts).max(axis=1)
+    def _orthogonal_terms(
+        self, levels: Floats, entries: Integers, counts: Integers, density: float
+    ) -> tuple[Integers, float]:
+        """Each sender counts by its weight times its norm, so one that sends next to nothing shortens no step."""
+        levels = levels * (entries > 0)  # or a huge level that no entry has would coarsen the units
+        sizes = np.sqrt(list(map(math.fsum, (levels * levels * entries).tolist()))) * counts[:, 0]
         if (total := math.fsum(sizes)) < SMALLEST:
             return np.zeros(levels.shape, np.int64), 0.0
         shares = sizes / total
         squares = levels * levels * shares[:, None]
         exponent = math.frexp(math.fsum(squares.max(axis=1)))[1] // 2 - 14  # so that no coordinate's sum passes 2**30
         lower = np.rint(np.ldexp(squares, -2 * exponent)).astype(np.int64)
-        senders, density = 1 / math.fsum(shares * shares), math.fsum(shares * densities)
+        senders = 1 / math.fsum(shares * shares)
         scale = self.rate * (1.0 if self.stage == "after merge" else gain(senders, density))
         # 23 bits, so that float32 holds each sum exactly and int64 the sum of a tile's squares.
-        return (_in_fixed_point(amounts, 23)[0] << 32) + lower, float(np.float32(math.ldexp(scale, exponent)))
+        return (_in_fixed_point(levels * counts, 23)[0] << 32) + lower, float(np.float32(math.ldexp(scale, exponent)))
 
 
 def gain(senders: float, density: float) -> float:

@@ -23,6 +23,7 @@ _HEADER = struct.Struct("<IB16s")  # entries, Rice parameter, four float32 level
 _LEVEL_BITS = struct.Struct("<4I")
 _LEAST_BITS, _MOST_BITS, _INFINITY_BITS = struct.unpack("<3I", struct.pack("<3f", SMALLEST, LARGEST, np.inf))
 _MAX_RICE = 27
+_LOW_BITS = 0x5555555555555555  # of each 2-bit code in a word
 
 
 class CodedBlock(NamedTuple):
@@ -40,6 +41,14 @@ class CodedBlock(NamedTuple):
         """Where the remainders and the unary parts start. The codes come first."""
         remainders = (self.entries + 3) // 4
         return remainders, remainders + (self.entries * self.rice + 7) // 8
+
+    def level_counts(self) -> tuple[int, int, int, int]:
+        """How many entries have each level, if the streams are sound. It decodes no position."""
+        codes = bytes(self.streams[: self.bounds[0]])
+        words = np.frombuffer(codes + bytes(-len(codes) % 8), np.uint64)
+        low, high = words & _LOW_BITS, words >> 1 & _LOW_BITS
+        odd, upper, both = (int(np.bitwise_count(bits).sum()) for bits in (low, high, low & high))
+        return max(0, self.entries - odd - upper + both), odd - both, upper - both, both
 
 
 @lru_cache(maxsize=1024)

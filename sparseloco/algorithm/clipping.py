@@ -22,20 +22,18 @@ def usual_norm(elements: int, recent: Sequence[Norms]) -> float:
     return median_high(map(total_norm, recent)) if recent else _USUAL_CHANGE * math.sqrt(elements)
 
 
-def voters(norms: Sequence[Norms], usual: float) -> Sequence[Norms]:
-    """The senders whose norms set the limits.
+def tie_broken_limits(norms: Sequence[Norms], recent: Sequence[Norms], usual: float) -> dict[str, float]:
+    """`clip_limits`, but of an even number of senders the middle one that is nearer to the `usual` norm is the median.
 
-    Where half of them are far larger than the other half, as when one of two is broken, the median cannot tell which
-    half is sound. The half that is nearer to the `usual` norm, by ratio, then decides alone.
+    Always taking the lower would let a weak node clip its only partner, and the upper would let a giant through.
     """
     ranked = sorted((own for own in norms if any(own.values())), key=lambda own: (total_norm(own), sorted(own.items())))
     if not ranked or len(ranked) % 2:
-        return ranked
-    half = len(ranked) // 2
-    low, high = total_norm(ranked[half - 1]), total_norm(ranked[half])
-    if high <= MOST_GROWTH * low:
-        return ranked
-    return ranked[half:] if low * high < usual * usual else ranked[:half]
+        return clip_limits(ranked, recent)
+    low, high = (total_norm(own) for own in ranked[len(ranked) // 2 - 1 :][:2])
+    left_out = ranked.pop(0 if low * high < usual * usual else -1)
+    shrink = min(1.0, low / total_norm(left_out))  # for the tensors that it alone has sent
+    return clip_limits([{name: norm * shrink for name, norm in left_out.items()}], recent) | clip_limits(ranked, recent)
 
 
 def clip_limits(norms: Sequence[Norms], recent: Sequence[Norms]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from sparseloco.algorithm.weights import Weights
 EXPECTED = (
     "b41cc63d20242948f2458dd7a7e88ef5",
     "b1fea24d5f1d775226180ea8c32bec26",
-    "d993c3d8468b0f7211f8eed09379fe35",
+    "8cdf1a11ac4b98f5d06b0798db278e09",
 )
 
 # Each tensor's shape and the range of its exponent field. "faint" has subnormals and lies around the

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparseloco.algorithm.aggregation import AVERAGES, Average, SegmentReader, Sender, measure, measure_each
-from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits, usual_norm, voters
+from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits, tie_broken_limits, usual_norm
 from sparseloco.algorithm.compressor import Compressor
 from sparseloco.algorithm.kernels import choose_kernels
 from sparseloco.algorithm.layout import TILE_SIDE, Layout
@@ -167,9 +167,11 @@ def step_equally(
     settings: OuterSettings,
 ) -> list[Norms]:
     """Step by validated payloads that all weigh the same. Returns the recent clipping limits for the next round."""
-    usual = usual_norm(sum(map(math.prod, weights.layout.shapes.values())), recent_limits)
-    deciding = voters(norms, usual) if settings.average == "orthogonal" else norms
-    limits = clip_limits(deciding, recent_limits) if settings.clip else {}
+    if settings.clip and settings.average == "orthogonal":
+        usual = usual_norm(sum(map(math.prod, weights.layout.shapes.values())), recent_limits)
+        limits = tie_broken_limits(norms, recent_limits, usual)
+    else:
+        limits = clip_limits(norms, recent_limits) if settings.clip else {}
     senders = [Sender(reader, factors=clip_factors(own, limits)) for reader, own in zip(readers, norms, strict=True)]
     Average(senders, settings.lr, settings.average).apply(weights)
     return [*recent_limits, limits][-RECENT_ROUNDS:] if limits else recent_limits

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits, usual_norm, voters
+from sparseloco.algorithm.clipping import RECENT_ROUNDS, Norms, clip_factors, clip_limits, tie_broken_limits, usual_norm
 from sparseloco.protocol.changes import take_changes
 from sparseloco.protocol.data_ledger import count_samples
 from sparseloco.protocol.records import Change, Contribution, Opening, Record, RunSpec, Sealed, Seat, Verdict
@@ -138,7 +138,7 @@ def roll_back(head: Sealed, change: Change, target: Record, shards: Sequence[Blo
 
 def _limits(spec: RunSpec, before: Record, norms: Sequence[Norms]) -> dict[str, float]:
     if before.settings.outer.average == "orthogonal":  # the other averages must replay stored runs as they were
-        norms = voters(norms, _expected_norm(spec, before))
+        return tie_broken_limits(norms, before.limits, _expected_norm(spec, before))
     return clip_limits(norms, before.limits)
 
 

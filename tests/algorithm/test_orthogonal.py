@@ -2,13 +2,17 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from sparseloco import OuterStep
 from sparseloco.algorithm.aggregation import Average, gain
+from sparseloco.algorithm.block_format import write_block
+from sparseloco.algorithm.clipping import tie_broken_limits
 from sparseloco.algorithm.layout import Layout
 from sparseloco.algorithm.merging import Merge
+from sparseloco.algorithm.segment_format import write_segment
 from sparseloco.algorithm.weights import Weights
 from tests.algorithm.test_apply import applied
 from tests.algorithm.test_merging import merged, sender
@@ -52,9 +56,9 @@ def test_it_is_the_orthogonalized_sum_at_a_multiple_of_the_senders_norm(backend)
 
     for name in ODD_SHAPES.keys() - {"empty"}:
         updates = [c * dense(payload, ODD_SHAPES)[name].double() for payload, _, c in terms]
-        shares = torch.tensor([w * update.abs().max() for w, update in zip(counts, updates, strict=True)])
+        shares = torch.tensor([w * update.norm() for w, update in zip(counts, updates, strict=True)])
         shares /= shares.sum()
-        multiple = 0.6 * gain(float(1 / shares.square().sum()), float(shares @ torch.tensor(ks).double()) / 4096)
+        multiple = 0.6 * gain(float(1 / shares.square().sum()), max(ks) / 4096)
         for found, *parts in zip(tiles(weights.tensors[name]), *map(tiles, updates), strict=True):
             total = sum(w * part for w, part in zip(counts, parts, strict=True))
             direction = newton_schulz(total) if total.ndim == 2 else total
@@ -81,6 +85,38 @@ def test_its_length_levels_off_as_senders_are_added_where_the_papers_goes_on_gro
     assert one < four < many < 1.7 * one
     one, four, many = lengths(average="senders")
     assert many > 3.5 * one
+
+
+@pytest.mark.parametrize("scale", [0.03, 0.1, 0.27, 0.5])
+def test_a_weaker_partner_does_not_clip_the_other(scale):
+    good, weak = payload_of(noise(SQUARE, 0, 0.003)), payload_of(noise(SQUARE, 1, 0.003 * scale))
+    assert applied([good, weak], SQUARE, clip=True)["w"].norm() > 0.98 * applied([good], SQUARE)["w"].norm()
+
+
+@pytest.mark.parametrize(("background", "top_k"), [(0, 128), (0.003, 128), (0.003, 1)])
+def test_one_sender_with_an_outlier_or_a_low_k_hardly_changes_the_others_step(background, top_k):
+    shapes = {"w": (512, 512)}
+    sound, odd = [payload_of(noise(shapes, seed, 0.003)) for seed in range(4)], noise(shapes, 4, background)
+    odd["w"][0, 0] = 10
+    steps = (applied(sound + more, shapes, clip=True)["w"] for more in ([], [payload_of(odd, top_k=top_k)]))
+    without, with_it = (float(step[64:].norm()) for step in steps)
+    assert 0.9 < with_it / without < 1.1
+
+
+def test_a_level_that_no_entry_has_changes_nothing():
+    def stepped(unused):
+        layout = Layout({"w": (64, 64)})
+        levels = np.array([0.5, 0, 0, unused], np.float32)
+        coded = write_block(layout.blocks[0], levels, np.arange(0, 4096, 65, dtype=np.int32), np.zeros(64, np.uint8))
+        return applied([write_segment(layout, 0, 128, [coded])], layout.shapes)
+
+    assert same_bits(stepped(2.0**30), stepped(0))
+    assert stepped(0)["w"].any()
+
+
+def test_a_tensor_that_only_the_giant_sent_is_clipped_too():
+    limits = tie_broken_limits([{"a": 3.0, "b": 0.0}, {"a": 3000.0, "b": 4000.0}], [], 1.0)
+    assert limits == {"a": 3.0, "b": pytest.approx(2.4)}
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3])

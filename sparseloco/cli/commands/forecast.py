@@ -77,8 +77,10 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Forecast a run's memory, traffic, duration and cost."""
+    from sparseloco.algorithm.run_length import top_k_for
     from sparseloco.cli.plan import as_object, find_subject, notes, plan_lines
     from sparseloco.coordinator.setup.config import following_length
+    from sparseloco.coordinator.setup.presets import PRESETS
     from sparseloco.planning.choice import choose_mode
     from sparseloco.planning.plan import Prices, Setting, make_plan
 
@@ -96,6 +98,8 @@ def plan(
     changes = given(**{"rounds.total": rounds, "rounds.gather": gather, "inner.steps": steps, "outer.top_k": top_k})
     changes |= given(**{"outer.merge_top_k": merge_top_k})
     settings = subject.work.settings
+    if rounds and target in PRESETS and settings.outer.average == "orthogonal":  # as `init` would
+        changes = {"outer.top_k": top_k_for(rounds, settings.outer.top_k)} | changes
     work = replace(subject.work, settings=settings.changed(following_length(settings, changes)))
     setting = Setting(
         peers=peers or work.settings.rounds.gather,

@@ -174,8 +174,10 @@ def _without_auto(tables: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _completed(settings: Settings) -> Settings:
-    """With what was left out chosen for the run's length."""
+    """With what was left out chosen for the run's length. The paper's averages keep the paper's values."""
     outer, rounds = settings.outer, settings.rounds.total
+    if outer.average != "orthogonal":
+        return settings
     chosen = {key: choose(rounds) for key, choose in _BY_LENGTH.items() if key not in outer.model_fields_set}
     return settings.model_copy(update={"outer": outer.model_copy(update=chosen)})
 
