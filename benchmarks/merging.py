@@ -60,11 +60,11 @@ def main():
         spool, weights = Spool(Path(name, "spool")), zeros_like(disk_weights(shapes, Path(name)))
         error, layout = zeros_like(weights), weights.layout
         senders = [spooled(spool, layout, payload) for payload in payloads(shapes, options.senders, options.top_k)]
-        merge = Merge(senders, "orthogonal", options.merge_top_k, 0.95)
-        _, plain, _ = measured(lambda: Average(senders, 1.0, "orthogonal").preview(weights))
+        merge = Merge(senders, "senders", options.merge_top_k, 0.95)
+        _, plain, _ = measured(lambda: Average(senders, 1.0, "senders").preview(weights))
         made, merging, memory = measured(lambda: merge.preview(error, 0))
         one = spooled(spool, layout, made.data)
-        _, applying, _ = measured(lambda: Average([one], 1.0, "orthogonal", "after merge").preview(weights))
+        _, applying, _ = measured(lambda: Average([one], 1.0, "senders").preview(weights))
         saving = sum(sender.segment(0).size for sender in senders[1:]) / len(made.data)
     print(f"{layout.size:,} parameters, {options.senders} senders, {torch.get_num_threads()} threads")
     print(f"A node's download: {show_size(len(made.data))}, {saving:.1f}x less than the others' payloads")

@@ -63,7 +63,7 @@ def make_run(path, data, port, overlap, options):
         "data": {"sequence_length": scale.sequence_length},
         "rounds": rules | {"evaluate_every": 1, "evaluate_samples": 256, "keep_everything": True},
         "inner": {"steps": STEPS, "batch_size": BATCH, "lr": recipe.lr, "warmup_steps": scale.warmup_steps},
-        "outer": {"average": options.average},
+        "outer": {"average": recipe.average, "lr": recipe.outer_lr, "error_decay": recipe.momentum},
         "scoring": {"enabled": False},
     }
     initialize(path, [data], "tiny", changes=changes)
@@ -139,7 +139,6 @@ if __name__ == "__main__":
     parser.add_argument("--down", type=float, default=1.0, help="Mbit/s")
     parser.add_argument("--up", type=float, default=0.4, help="Mbit/s")
     parser.add_argument("--delay", type=float, default=10, help="milliseconds each way")
-    parser.add_argument("--average", default="orthogonal", help="outer.average")
     parser.add_argument("--seed", type=int, default=0)
     os.environ["OMP_NUM_THREADS"] = "1"
     sys.exit(0 if run(main(parser.parse_args())) else "A target was missed")

@@ -111,7 +111,7 @@ async def measure(options, root, stack):
         "data": {"sequence_length": 16},
         "rounds": {"gather": options.gather, "min_nodes": options.gather, "deadline": 3600, "silence": 600} | never,
         "inner": {"steps": 1, "batch_size": 1},
-        "outer": {"top_k": options.top_k},
+        "outer": {"top_k": options.top_k, "average": options.average},
     }
     initialize(root / "run", [write_text(root / "text.txt")], options.preset, "bytes", changes)
     coordinator = await start(stack, root / "coordinator.log", "sparseloco", "coordinator", root / "run")
@@ -178,6 +178,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", default="paper-512m")
     parser.add_argument("--gather", type=int, default=20)
+    parser.add_argument("--average", default="orthogonal", help="outer.average")
     parser.add_argument("--top-k", type=int, default=128)
     parser.add_argument("--delay", type=float, default=50, help="milliseconds each way")
     parser.add_argument("--rounds", type=int, default=3, help="on each link")

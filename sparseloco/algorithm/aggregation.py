@@ -177,7 +177,7 @@ class Average:
 
 
 def gain(senders: float, density: float) -> float:
-    """How many times as long as a typical sender's update the orthogonal step is. docs/results.md has the fit.
+    """How many times as long as a typical sender's update the orthogonal step is. docs/results.md says how it was set.
 
     More senders average out more noise and allow a longer step, up to a limit. A sparser update is shorter than the
     progress that it stands for. Stored runs replay by these very numbers, so others would need a new average.

@@ -1,4 +1,4 @@
-"""The error decay and k that suit a run of a given number of rounds. docs/results.md has the measurements."""
+"""The error decay and k that suit a run of a given number of rounds."""
 
 import math
 

@@ -112,3 +112,9 @@ def test_a_small_card_many_ranks_and_a_replica_on_disk_are_forecast():
     assert "does not fit GPUs of 8 GB" in plan("1b", "--gpu-memory", "8GB")
     large = forecast("70b", "--ranks", 8, "--gpu-memory", "141GB", "--replica", "disk")
     assert (large["notes"], large["memory_bytes"]["coordinator"] < large["parameters"] / 2) == ([], True)
+
+
+def test_a_run_of_few_rounds_is_forecast_with_the_k_that_init_would_give_it():
+    for preset, top_k in (("30m", 512), ("8b", 512), ("paper-512m", 128)):
+        assert f"k={top_k}," in plan(preset, "--rounds", 10)
+    assert "k=32," in plan("8b", "--rounds", 10, "--top-k", 32)
