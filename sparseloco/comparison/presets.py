@@ -128,7 +128,8 @@ def _nodes() -> Study:
     }
     own, asked = rows_and_claims(scales, (1, 4, 16, 64), _LLAMA_RATE)
     adamw, gap = gap_to_adamw("short-16", _SHORT, 2 * _LLAMA_RATE)
-    return _of_rows("nodes", _SHORT, [*own, adamw], [*asked, gap], 3e4)
+    floor, _ = gap_to_adamw("long-4", scales["long"].model_copy(update={"replicas": 4}), _LLAMA_RATE)
+    return _of_rows("nodes", _SHORT, [*own, adamw, floor], [*asked, gap], 3e4)
 
 
 def _nodes_bpe() -> Study:
