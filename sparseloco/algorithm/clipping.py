@@ -23,9 +23,9 @@ def usual_norm(elements: int, recent: Sequence[Norms]) -> float:
 
 
 def tie_broken_limits(norms: Sequence[Norms], recent: Sequence[Norms], usual: float) -> dict[str, float]:
-    """`clip_limits`, but of an even number of senders the middle one that is nearer to the `usual` norm is the median.
+    """`clip_limits` with a tie-break: of two middle senders, the one nearer to the `usual` norm is the median.
 
-    Always taking the lower would let a weak node clip its only partner, and the upper would let a giant through.
+    Always taking the lower would let a weak node clip its only partner, and the upper would let a huge update through.
     """
     ranked = sorted((own for own in norms if any(own.values())), key=lambda own: (total_norm(own), sorted(own.items())))
     if not ranked or len(ranked) % 2:

@@ -60,7 +60,7 @@ class Outer(Model):
     )
     average: Literal["orthogonal", "senders", "all"] = Field(
         default="orthogonal",
-        description='"orthogonal" suits any number of nodes. The paper\'s "senders" and "all" need lr tuned to it.',
+        description='"orthogonal" suits any node count. The paper\'s "senders" and "all" need lr tuned for each.',
     )
     clip: bool = Field(default=True, description="Scale each node's tensors down to the median norm.")
     merge_top_k: int = Field(

@@ -20,7 +20,7 @@ RUN = 4096  # weights in each of a fingerprint's row sums
 KEYS = np.frombuffer(hashlib.shake_128(b"sparseloco fingerprint").digest(4 * RUN), np.uint32) | np.uint32(1)
 
 # Each iteration is X ← a·X - b·X·XᵀX, with a and b in 64ths. Together they take every singular value that is over a
-# twentieth of the Frobenius norm to between 0.6 and 1. Five of Muon's quintic iterations did no better.
+# twentieth of the Frobenius norm to between 0.6 and 1. Three of Muon's costlier ones gave about the same loss.
 NEWTON_SCHULZ = ((161, 152), (155, 134), (140, 100))
 COEFFICIENT_BITS = 6
 FRACTION_BITS = 14  # X is in fixed point. No singular value passes 1.1, so entries fit 16 bits and their sums 32
